@@ -10,8 +10,7 @@ from tiny import FAMILIES, save_tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BitsAndBytesConfig
 
-from snugfit.model import policy
-from snugfit.model.attention_blocks import Layout
+from snugfit.model import kernels, policy
 from snugfit.model.policy import PackedPolicy
 from snugfit.objectives.objective import of_tokens
 
@@ -19,14 +18,8 @@ from snugfit.objectives.objective import of_tokens
 @pytest.fixture(params=["cpu's attention", "card's attention"])
 def _either_attention(request, monkeypatch):
     """A card's way through attention works on a CPU too, which is how it is tested without one."""
-
-    def as_for_a_card(pack, device):
-        layout = Layout(pack, device)
-        layout.is_for_cpu = False
-        return layout
-
     if request.param.startswith("card"):
-        monkeypatch.setattr(policy, "Layout", as_for_a_card)
+        monkeypatch.setattr(policy, "attention_for", lambda _: "blocks")
 
 
 def assert_equals_plain_loop(learner, expected, samples, tolerance=1e-5):
@@ -68,13 +61,14 @@ class Products(TorchDispatchMode):
     flops = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             self.flops += 2 * args[-2].numel() * args[-1].shape[1]
         return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_recomputed_mlp_works_in_tiles_and_skips_its_last_product(method, tmp_path):
+def test_a_recomputed_mlp_works_in_tiles_and_skips_its_last_product(method, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "has_slow_blas", lambda: False)
     folder = save_tiny_model(tmp_path / "model", mlp_bias=True)
     samples = [sample(random_ids(700, seed), 50) for seed in range(4)]  # more than one tile
     learner, flops = make_learner(folder, method), {}
@@ -85,8 +79,9 @@ def test_a_recomputed_mlp_works_in_tiles_and_skips_its_last_product(method, tmp_
             assert_equals_plain_loop(learner, expected, samples)
         flops[layers] = counter.flops
     assert learner.mean_loss([of_tokens(samples)]) == pytest.approx(expected[0], rel=1e-5)
-    if method == "full":  # q and o, k and v, gate and up, in two layers
-        assert flops[2] - flops[0] == 2 * 2 * sum(map(len, samples)) * 64 * 2 * (64 + 32 + 96)
+    if method == "full":  # after its attention, the last layer has only the tokens that predict a target
+        q_k_v, o_gate_up = 2 * 64 * (64 + 32 + 32), 2 * 64 * (64 + 96 + 96)
+        assert flops[2] - flops[0] == 2 * 2800 * q_k_v + (2800 + 200) * o_gate_up
 
 
 @pytest.mark.parametrize(

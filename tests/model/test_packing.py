@@ -10,7 +10,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from snugfit.model.attention_blocks import Layout
+from snugfit.model.attention_blocks import blocks, mask
+from snugfit.model.layout import Layout
 from snugfit.model.packing import make_packs
 from snugfit.objectives.objective import of_tokens
 
@@ -33,10 +34,10 @@ def test_every_target_sees_exactly_its_own_context(drawn, budget, share, window)
     found = []
     for pack in make_packs(samples, budget, share_prefixes=share):
         assert len(pack) <= max(budget, int(pack.positions.max()) + 1)
-        layout = Layout(pack, torch.device("cpu"))
+        layout = Layout(pack, torch.device("cpu"), "blocks")
         seen = {}
-        for block in layout.blocks(window, fused=False):
-            for query, visible in zip(range(block.start, block.end), layout.mask(block, window), strict=True):
+        for block in blocks(layout, window, fused=False):
+            for query, visible in zip(range(block.start, block.end), mask(layout, block, window), strict=True):
                 seen[query] = pack.input_ids[block.keys[visible].numpy()].tolist()
         for source, target, count in zip(pack.sources, pack.targets, pack.counts, strict=True):
             found += [(seen[source], pack.positions[source] + 1, target)] * count
@@ -124,4 +125,4 @@ def test_fused_layers_survive_switching_between_training_and_validation(tiny_mod
     learner.mean_loss([of_tokens([sample(random_ids(9), 3)])])
     learner.compute_gradients([sample(random_ids(9), 3)])
     output = learner.policy.layers[0].input_layernorm(torch.ones(1, 2, 64, requires_grad=True))
-    assert "RmsNorm" in type(output.grad_fn).__name__
+    assert "RmsNorm" in type(output.grad_fn.next_functions[0][0]).__name__

@@ -1,12 +1,17 @@
-"""Cutting a pack's attention into blocks, none of which needs memory that is quadratic in the length."""
+"""Attention on any device, in blocks of queries, none of which needs memory that is quadratic in the length."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import get_device_states, set_device_states
 
+from snugfit.model.layout import Layout, Part
 from snugfit.model.packing import Pack
 
 # A block with a mask holds queries x keys of it, so its queries are capped.
@@ -16,46 +21,119 @@ _FEWEST_QUERIES = 96
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    start: int
-    end: int
-    keys: Tensor  # indices in the row: the queries' ancestors, then the queries themselves
+class Block(Part):
+    """Its keys are the queries' ancestors, then the queries themselves."""
+
     # A causal block is one whole sample. It asks its ancestors' queries again, and discards their answers,
     # because the kernels skip the masked half only for a square.
     causal: bool
 
+    def sizes(self) -> tuple[int, ...]:
+        return self.keys.shape[0], 0 if self.causal else (self.end - self.start) * self.keys.shape[0]
 
-class Layout:
-    """A pack's tree on the device, for all layers to share."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        self._pack = pack
-        self.is_for_cpu = device.type == "cpu"  # the planner traces on a CPU, whatever it plans for
-        self.positions = torch.as_tensor(pack.positions, device=device)
-        self._subtree_ends = torch.as_tensor(pack.subtree_ends, device=device)
-        self._blocks: dict[tuple[int | None, bool], list[Block]] = {}
+@dataclass(frozen=True)
+class BlockAttention:
+    """Tensors are [tokens, heads, size]."""
 
-    def blocks(self, window: int | None, fused: bool) -> list[Block]:
-        """`fused` says that the kernel never holds the scores, so that a causal block may have any size."""
-        if (window, fused) not in self._blocks:
-            self._blocks[window, fused] = [
-                Block(start, end, self._keys(start, end, ancestors, window), causal)
-                for start, end, ancestors, causal in _spans(self._pack, window, fused)
-            ]
-        return self._blocks[window, fused]
+    layout: Layout
+    scale: float | None
+    window: int | None
+    dropout: float = 0.0
+    softcap: float | None = None
 
-    def mask(self, block: Block, window: int | None) -> Tensor:
-        """[queries, keys], true where the key is seen."""
-        queries = block.keys[block.start - block.end :, None]
-        seen = (block.keys <= queries) & (queries < self._subtree_ends[block.keys])
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        first, *others = self.parts()
+        if first.causal and not others:  # one sample: nothing to gather, so nothing to compute again
+            return self.attend(first, query, key, value)
+        return PartByPart.apply(query, key, value, self)
+
+    def parts(self) -> list[Any]:
+        device = self.layout.device.type
+        fused = not self.softcap and (device == "cuda" or (device == "cpu" and not self.dropout))
+        return self.layout.parts(blocks, self.window, fused)
+
+    def gather(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        asked = query.index_select(0, block.keys) if block.causal else query[block.start : block.end]
+        return asked, key.index_select(0, block.keys), value.index_select(0, block.keys)
+
+    def attend(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        groups = query.shape[1] // key.shape[1]
+        if groups > 1:
+            # With `enable_gqa` instead, a T4, fp32 or a mask would fall to the quadratic kernel.
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        seen = None if block.causal else mask(self.layout, block, self.window)
+        if self.softcap and seen is not None:
+            weights = capped_scores(query, key, self.scale, self.softcap).masked_fill(~seen, -torch.inf).softmax(-1)
+            answer = functional.dropout(weights, self.dropout).to(value.dtype) @ value
+        else:
+            answer = functional.scaled_dot_product_attention(
+                query, key, value, seen, self.dropout, is_causal=block.causal, scale=self.scale
+            )
+        return answer[0].transpose(0, 1)
+
+
+class PartByPart(torch.autograd.Function):
+    """Saves only its inputs. Autograd would keep each part's mask and its own copy of the shared prefix."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, way: BlockAttention) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.way = way
+        if way.dropout:
+            ctx.random_state = torch.get_rng_state(), get_device_states(query)
+        output = query.new_empty(query.shape)
+        for part in way.layout.in_turn(way.parts()):
+            answer = way.attend(part, *way.gather(part, query, key, value))
+            output[part.start : part.end] = answer[part.start - part.end :]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        way: BlockAttention = ctx.way
+        inputs = ctx.saved_tensors
+        grads = [tensor.new_zeros(tensor.shape) for tensor in inputs]
+        cpu_state, (devices, device_states) = ctx.random_state if way.dropout else (None, ([], []))
+        device_type = grad_output.device.type
+        with torch.random.fork_rng(devices, enabled=cpu_state is not None, device_type=device_type):
+            if cpu_state is not None:
+                torch.set_rng_state(cpu_state)
+                if devices:
+                    set_device_states(devices, device_states, device_type=device_type)
+            for part in way.layout.in_turn(way.parts()):
+                leaves = [tensor.detach().requires_grad_() for tensor in way.gather(part, *inputs)]
+                with torch.enable_grad():
+                    answer = way.attend(part, *leaves)[part.start - part.end :]
+                _add(grads, part, *torch.autograd.grad(answer, leaves, grad_output[part.start : part.end]))
+        return grads[0], grads[1], grads[2], None
+
+
+def _add(grads: list[Tensor], part: Part, query: Tensor, key: Tensor, value: Tensor) -> None:
+    grads[0][part.start : part.end] = query[part.start - part.end :]
+    grads[1].index_add_(0, part.keys, key)
+    grads[2].index_add_(0, part.keys, value)
+
+
+def capped_scores(query: Tensor, key: Tensor, scale: float | None, cap: float) -> Tensor:
+    return ((query @ key.mT).float() * ((scale or query.shape[-1] ** -0.5) / cap)).tanh() * cap
+
+
+def mask(layout: Layout, block: Block, window: int | None) -> Tensor:
+    """[queries, keys], true where the key is seen."""
+    queries = block.keys[block.start - block.end :, None]
+    seen = (block.keys <= queries) & (queries < layout.subtree_ends[block.keys])
+    if window:
+        seen &= layout.positions[queries] - window < layout.positions[block.keys]
+    return seen
+
+
+def blocks(layout: Layout, window: int | None, fused: bool) -> Iterator[Block]:
+    """`fused` says that the kernel never holds the scores, so that a causal block may have any size."""
+    for start, end, ancestors, causal in _spans(layout.pack, window, fused):
         if window:
-            seen &= self.positions[queries] - window < self.positions[block.keys]
-        return seen
-
-    def _keys(self, start: int, end: int, ancestors: NDArray[np.int64], window: int | None) -> Tensor:
-        if window:
-            ancestors = ancestors[max(0, self._pack.positions[start:end].min() - window + 1) :]
-        return torch.as_tensor(np.concatenate([ancestors, np.arange(start, end)]), device=self.positions.device)
+            ancestors = ancestors[max(0, layout.pack.positions[start:end].min() - window + 1) :]
+        yield Block(start, end, layout.tensor(np.concatenate([ancestors, np.arange(start, end)])), causal)
 
 
 def _spans(pack: Pack, window: int | None, fused: bool) -> list[tuple[int, int, NDArray[np.int64], bool]]:

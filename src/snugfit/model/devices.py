@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,6 +25,12 @@ class Precision:
 
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "bf16-pure": torch.bfloat16}
+
+
+def to_device(array: Any, device: torch.device) -> torch.Tensor:
+    tensor = torch.as_tensor(array)
+    # From memory that is not pinned, the copy would first wait for all that the card has still to do.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def best_device() -> torch.device:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from snugfit.model.attention import IMPLEMENTATION
-from snugfit.model.attention_blocks import Layout
-from snugfit.model.devices import Precision
+from snugfit.model.devices import Precision, to_device
 from snugfit.model.fusing import fuse
 from snugfit.model.head import Head, Loss
+from snugfit.model.kernels import Kernels, attention_for
+from snugfit.model.layout import Attention, Layout
 from snugfit.model.packing import Pack
 from snugfit.model.recomputing import decoder_layers, set_recomputed
 
@@ -47,6 +48,11 @@ def why_plain(config: PreTrainedConfig) -> str | None:
     return None
 
 
+def has_pointwise_work(config: PreTrainedConfig) -> bool:
+    """Of snugfit's own, which is what can be compiled."""
+    return not why_plain(config) and hasattr(config, "rms_norm_eps")
+
+
 class Policy(nn.Module):
     """Any causal model, the plain way: one sample a pass, through the model's own forward and its whole logits.
 
@@ -76,7 +82,7 @@ class Policy(nn.Module):
             set_recomputed(layer, index < count, offload)
 
     def tensor(self, array: Any) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        return to_device(array, self.device)
 
     def measure(self, pack: Pack, loss: Loss) -> Tensor:
         """What `loss` makes of the pack, without a gradient."""
@@ -123,10 +129,12 @@ class Policy(nn.Module):
 class PackedPolicy(Policy):
     """The fast path: packs, fused layers and the chunked head."""
 
-    def __init__(self, model: Any, precision: Precision, device: torch.device) -> None:
+    def __init__(self, model: Any, precision: Precision, device: torch.device, kernels: Kernels) -> None:
         super().__init__(model, precision, device)
+        self.kernels = kernels
         self.core.set_attn_implementation(IMPLEMENTATION)
-        fuse(self.core, precision.compute)
+        fuse(self.core, kernels)
+        self._is_picked_by_last_layer = getattr(self.layers[-1].forward, "picks_sources", False)
 
     def logits(self, features: Tensor) -> Tensor:
         logits = self.core.get_output_embeddings()(features)
@@ -134,7 +142,7 @@ class PackedPolicy(Policy):
         return (logits / cap).tanh() * cap if cap else logits
 
     def _features(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        layout = Layout(pack, self.device)
+        layout = Layout(pack, self.device, self.kernels.attention)
         output = self.core.base_model(
             input_ids=self.tensor(pack.input_ids)[None],
             position_ids=layout.positions[None],
@@ -143,8 +151,9 @@ class PackedPolicy(Policy):
             use_cache=False,
             layout=layout,
         )
-        hidden = output.last_hidden_state.squeeze(0).index_select(0, self.tensor(pack.sources))
-        return hidden, self._auxiliary_loss(output)
+        hidden = output.last_hidden_state.squeeze(0)
+        features = hidden if self._is_picked_by_last_layer else hidden.index_select(0, layout.sources)
+        return features, self._auxiliary_loss(output)
 
     def _auxiliary_loss(self, output: Any) -> Tensor | None:
         if not getattr(output, "router_logits", None):
@@ -154,5 +163,11 @@ class PackedPolicy(Policy):
         return balance(output.router_logits, config.num_experts, config.num_experts_per_tok)
 
 
-def make_policy(model: Any, precision: Precision, device: torch.device) -> Policy:
-    return (Policy if why_plain(model.config) else PackedPolicy)(model, precision, device)
+def make_policy(
+    model: Any, precision: Precision, device: torch.device, attention: Attention | None = None, compiled: bool = False
+) -> Policy:
+    """`attention` is by default the device's own."""
+    if why_plain(model.config):
+        return Policy(model, precision, device)
+    kernels = Kernels(precision.compute, attention or attention_for(device), compiled)
+    return PackedPolicy(model, precision, device, kernels)

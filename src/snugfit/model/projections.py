@@ -1,12 +1,12 @@
-"""A linear layer, its LoRA and the gate before it as one autograd function.
+"""The linear layers that read one input, their LoRAs, and the norm or gate before them, as one autograd function.
 
-Against the separate modules this saves no fp32 copy of the input, no dequantized or cast weight and no activated gate,
-and it adds the adapter's product in place.
+Against the separate modules this saves neither that input, nor an fp32 copy of it, nor a dequantized or cast weight.
+The adapters read the input once between them, and every sum is made in place.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -14,27 +14,62 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.model.adapters import LINEAR_TYPES
+from snugfit.model.kernels import Kernels
 
-Activation = Callable[[Tensor], Tensor]
+
+class Prelude(Protocol):
+    """Makes the layers' input from two tensors, so cheaply that the backward pass makes it again."""
+
+    def forward(self, first: Tensor, second: Tensor, /) -> Tensor: ...
+
+    def backward(self, grad: Tensor, first: Tensor, second: Tensor, /) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The input again, and the two gradients. It may write over `grad`."""
 
 
 @dataclass(frozen=True)
-class _Constants:
+class _Linear:
     base: Any
-    dtype: torch.dtype
-    activation: Activation | None
-    scale: float
-    dropout: float
-    needs_values: bool
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 0.0
 
-    def matrix(self) -> Tensor:
+    @classmethod
+    def of(cls, layer: Any) -> "_Linear":
+        if not isinstance(layer, LoraLayer):
+            return cls(layer)
+        if layer.disable_adapters:
+            return cls(layer.base_layer)
+        (name,) = layer.active_adapters
+        scale = layer.scaling[name] / (1 - dropout_of(layer))
+        return cls(layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight, scale)
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs], made anew for each use."""
         weight: Any = self.base.weight
         if state := getattr(weight, "quant_state", None):
             weight = dequantize(weight.data, state)
         elif isinstance(self.base, Conv1D):
             weight = weight.T
-        return weight.to(self.dtype)
+        return weight.to(dtype)
+
+    def weights(self) -> tuple[Tensor | None, ...]:
+        return self.base.weight if self.base.weight.requires_grad else None, self.base.bias, self.a, self.b
+
+
+@dataclass(frozen=True)
+class _Job:
+    linears: Sequence[_Linear]
+    kernels: Kernels
+    prelude: Prelude | None
+    dropout: float
+    needs_values: bool
+
+    def joined_a(self) -> Tensor | None:
+        parts = [linear.a * linear.scale for linear in self.linears if linear.a is not None]
+        return (torch.cat(parts) if parts[1:] else parts[0]).to(self.kernels.dtype) if parts else None
+
+    def ranks(self) -> list[int]:
+        return [0 if linear.a is None else len(linear.a) for linear in self.linears]
 
 
 def dequantize(packed: Tensor, state: Any) -> Tensor:
@@ -53,94 +88,106 @@ def can_fuse(layer: nn.Module) -> bool:
 
 
 def dropout_of(layer: Any) -> float:
-    if not isinstance(layer, LoraLayer) or not layer.training:
+    if not isinstance(layer, LoraLayer) or not layer.training or layer.disable_adapters:
         return 0.0
     return getattr(layer.lora_dropout[layer.active_adapters[0]], "p", 0.0)
 
 
+def project_one(layer: Any, kernels: Kernels, x: Tensor) -> Tensor:
+    return project([layer], kernels, x)[0]
+
+
 def project(
-    layer: Any,
-    dtype: torch.dtype,
+    layers: Sequence[Any],
+    kernels: Kernels,
     x: Tensor,
-    up: Tensor | None = None,
-    activation: Activation | None = None,
+    prelude: Prelude | None = None,
+    second: Tensor | None = None,
     needs_values: bool = True,
-) -> Tensor:
-    """`layer(x)`, or with `up`, `layer(activation(x) * up)`. Unless it `needs_values`, only for a backward pass."""
-    base, a, b, scale, dropout = layer, None, None, 0.0, 0.0
-    if isinstance(layer, LoraLayer):
-        base = layer.base_layer
-        if not layer.disable_adapters:
-            (name,) = layer.active_adapters
-            a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
-            dropout = dropout_of(layer)
-            scale = layer.scaling[name] / (1 - dropout)
-    constants = _Constants(base, dtype, activation, scale, dropout, needs_values)
-    trained_weight = base.weight if base.weight.requires_grad else None
-    flat_up = None if up is None else up.flatten(0, -2)
-    output = _Projection.apply(x.flatten(0, -2).to(dtype), flat_up, trained_weight, base.bias, a, b, constants)
-    return output.unflatten(0, x.shape[:-1])
+) -> list[Tensor]:
+    """Each layer's output for `x`, or for `prelude(x, second)`. Unless it `needs_values`, only for a backward pass."""
+    dropout = max(map(dropout_of, layers))
+    if dropout and layers[1:]:  # each draws a mask of its own
+        return [project([layer], kernels, x, prelude, second, needs_values)[0] for layer in layers]
+    job = _Job([_Linear.of(layer) for layer in layers], kernels, prelude, dropout, needs_values)
+    weights = [weight for linear in job.linears for weight in linear.weights()]
+    rows = x.flatten(0, -2) if prelude else x.flatten(0, -2).to(kernels.dtype)
+    second = second.flatten(0, -2) if second is not None and second.ndim > 2 else second
+    return [output.unflatten(0, x.shape[:-1]) for output in _Projections.apply(job, rows, second, *weights)]
 
 
-class _Projection(torch.autograd.Function):
+class _Projections(torch.autograd.Function):
+    """The weights are inputs only so that they get their gradients: four for each layer."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        up: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        constants: _Constants,
-    ) -> Tensor:
-        dtype = constants.dtype
-        inputs = constants.activation(x).mul_(up) if constants.activation and up is not None else x
-        if constants.needs_values:
-            output = nn.functional.linear(inputs, constants.matrix(), None if bias is None else bias.to(dtype))
-        else:
-            output = inputs.new_empty(len(inputs), constants.base.out_features)
+    def forward(ctx: Any, job: _Job, x: Tensor, second: Any, *_weights: Tensor | None) -> tuple[Tensor, ...]:
+        kernels, dtype = job.kernels, job.kernels.dtype
+        inputs = job.prelude.forward(x, second) if job.prelude else x
         low_rank = dropped = None
-        if a is not None and b is not None:
-            if constants.dropout:
-                dropped = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(constants.dropout)
-                inputs = inputs.masked_fill(dropped, 0)
-            low_rank = (inputs @ a.to(dtype).T).mul_(constants.scale)
-            if constants.needs_values:
-                output.addmm_(low_rank, b.to(dtype).T)
-        needs_inputs = up is not None or a is not None or weight is not None
-        ctx.save_for_backward(x if needs_inputs else None, up, a, b, low_rank, dropped)
-        ctx.constants = constants
-        return output
+        if (a := job.joined_a()) is not None:
+            if job.dropout:
+                dropped = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(job.dropout)
+            low_rank = kernels.product(_kept(inputs, dropped), a.T)
+
+        outputs = []
+        for linear, own in zip(job.linears, _columns(low_rank, job), strict=True):
+            if not job.needs_values:
+                outputs.append(inputs.new_empty(len(inputs), linear.base.out_features))
+                continue
+            bias = None if linear.base.bias is None else linear.base.bias.to(dtype)
+            outputs.append(kernels.product(inputs, linear.matrix(dtype).T, bias))
+            if linear.b is not None:
+                outputs[-1].addmm_(own, linear.b.to(dtype).T)
+
+        reads_inputs = a is not None or any(linear.base.weight.requires_grad for linear in job.linears)
+        ctx.save_for_backward(x if job.prelude or reads_inputs else None, second, low_rank, dropped)
+        ctx.job = job
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, up, a, b, low_rank, dropped = ctx.saved_tensors
-        constants, dtype = ctx.constants, ctx.constants.dtype
-        wants_x, wants_up, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        grad_x = grad_up = grad_weight = grad_a = grad_b = None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        job: _Job = ctx.job
+        x, second, low_rank, dropped = ctx.saved_tensors
+        kernels, pairs = job.kernels, list(zip(job.linears, grads, strict=True))
+        thin = [kernels.product(grad, linear.b.to(kernels.dtype)) for linear, grad in pairs if linear.b is not None]
+        grad_low_rank = (torch.cat(thin, dim=1) if thin[1:] else thin[0]) if thin else None
 
-        inputs = x
-        if up is not None:
-            with torch.enable_grad():
-                gate = x.detach().requires_grad_()
-                activated = constants.activation(gate)
-            inputs = activated * up
-        if wants_weight:
-            grad_weight = inputs.T @ grad if isinstance(constants.base, Conv1D) else grad.T @ inputs
-        if a is not None:
-            grad_low_rank = (grad @ b.to(dtype)).mul_(constants.scale)
-            grad_a = grad_low_rank.T @ (inputs if dropped is None else inputs.masked_fill(dropped, 0))
-            grad_b = (low_rank.T @ grad).T
-        del inputs
+        inputs, grad_x, grad_second = x, None, None
+        if any(ctx.needs_input_grad[1:3]):
+            grad_x = _input_gradient(job, grads, grad_low_rank, dropped)
+            if job.prelude:
+                inputs, grad_x, grad_second = job.prelude.backward(grad_x, x, second)
+        elif job.prelude:
+            inputs = job.prelude.forward(x, second)
 
-        if wants_x or wants_up:
-            grad_x = grad @ constants.matrix()
-            if dropped is not None:
-                grad_x += (grad_low_rank @ a.to(dtype)).masked_fill_(dropped, 0)
-            elif a is not None:
-                grad_x.addmm_(grad_low_rank, a.to(dtype))
-            if up is not None:
-                grad_up = grad_x * activated
-                (grad_x,) = torch.autograd.grad(activated, gate, grad_x.mul_(up))
-        return grad_x, grad_up, grad_weight, grad.sum(0) if wants_bias else None, grad_a, grad_b, None
+        grad_a = None if grad_low_rank is None else _kept(inputs, dropped).T @ grad_low_rank
+        of_weights: list[Tensor | None] = []
+        for (linear, grad), own, own_grad_a in zip(pairs, _columns(low_rank, job), _columns(grad_a, job), strict=True):
+            weight, bias, a, _ = linear.weights()
+            of_weights += [
+                None if weight is None else inputs.T @ grad if isinstance(linear.base, Conv1D) else grad.T @ inputs,
+                grad.sum(0) if bias is not None and bias.requires_grad else None,
+                *((None, None) if a is None else (own_grad_a.T.float() * linear.scale, grad.T @ own)),
+            ]
+        return None, grad_x, grad_second, *of_weights
+
+
+def _input_gradient(job: _Job, grads: Sequence[Tensor], grad_low_rank: Any, dropped: Tensor | None) -> Tensor:
+    kernels, (first, *others) = job.kernels, job.linears
+    total = kernels.product(grads[0], first.matrix(kernels.dtype))
+    for linear, grad in zip(others, grads[1:], strict=True):
+        kernels.add_product(total, grad, linear.matrix(kernels.dtype))
+    if (a := job.joined_a()) is None:
+        return total
+    if dropped is None:
+        return total.addmm_(grad_low_rank, a)
+    return total.add_((grad_low_rank @ a).masked_fill_(dropped, 0))
+
+
+def _kept(inputs: Tensor, dropped: Tensor | None) -> Tensor:
+    return inputs if dropped is None else inputs.masked_fill(dropped, 0)
+
+
+def _columns(joined: Tensor | None, job: _Job) -> Sequence[Any]:
+    """Each layer's own part of what the adapters computed together."""
+    return [None] * len(job.linears) if joined is None else joined.split(job.ranks(), dim=1)

@@ -20,7 +20,7 @@ def decoder_layers(model: Any) -> nn.ModuleList:
 
 
 def set_recomputed(layer: nn.Module, recomputed: bool, offload: bool) -> None:
-    own_forward = partial(type(layer).forward, layer)
+    own_forward = vars(layer).setdefault("own_forward", layer.forward)
     layer.forward = partial(_recompute, own_forward, offload) if recomputed else own_forward
     mlp = getattr(getattr(layer, "mlp", None), "forward", None)
     # Gemma 2 and 3 norm the MLP's output, and so need it again.

@@ -35,7 +35,7 @@ def _changed(
     recipe, tracer = fitter.recipe.replace(changes), fitter.tracer
     try:
         if "tuning.rank" in changes or (recipe.tuning.method == "full") != (fitter.recipe.tuning.method == "full"):
-            tracer = Tracer(Ghost(tracer.ghost.config, recipe), tracer.stock, tracer.threads)
+            tracer = Tracer(Ghost(tracer.ghost.config, recipe), tracer.attention, tracer.stock)
         if target is None and any(key.startswith("hardware.") for key in changes):
             target = find_target(recipe.hardware)
     except InputError:  # targets that full tuning never looked at, or a card that hardware.reserved fills

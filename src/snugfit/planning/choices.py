@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from snugfit.console import warn
 from snugfit.errors import InputError
 from snugfit.model.loading import is_stored_quantized
+from snugfit.model.policy import has_pointwise_work
 from snugfit.objectives import OBJECTIVES
 from snugfit.recipe import Recipe
 from snugfit.recipe.schema import KEYS
@@ -24,7 +25,8 @@ def checked(recipe: Recipe, config: PreTrainedConfig) -> Recipe:
     sharded = fit.sharding == "shard" or fit.offload_optimizer
     stored = getattr(config, "quantization_config", None) or {}
     refusals = {
-        "fit.compile=true is not supported. Leave it out.": fit.compile is True,
+        f"fit.compile=true compiles snugfit's fused norms, RoPE and gates, and a `{config.model_type}` model has none. "
+        "Leave it out.": fit.compile is True and not has_pointwise_work(config),
         "Only sft can be sharded. Use fit.sharding=replicate.": sharded and objective.name != "sft",
         f"{objective.name} needs an adapter, as its reference or teacher is another state of that. Use tuning.method="
         f"lora{' or objective.beta=0' * (objective.name == 'grpo')}.": (

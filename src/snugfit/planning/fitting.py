@@ -90,6 +90,7 @@ class Fitter:
                 sharding=sharding if count > 1 else "replicate",
                 count=count,
                 sampling_batch=sampling_batch if recipe.objective.samples else None,
+                compile=fit.compile is True,
             )
 
     def _fitting(self, start: Settings) -> Iterator[Settings]:

@@ -9,6 +9,8 @@ import torch
 
 from snugfit.errors import InputError
 from snugfit.model.devices import best_device, fastest_cuda_precision, fastest_precision
+from snugfit.model.kernels import card_attention
+from snugfit.model.layout import Attention
 from snugfit.planning.cards import CARDS, MEASURED_SHARE_OF_SHEET, Card, find_card
 from snugfit.recipe.schema import Hardware
 from snugfit.recipe.units import format_size, parse_size
@@ -38,9 +40,8 @@ class Target:
     device: torch.device | None = None  # if it is in this machine
 
     @property
-    def threads(self) -> int | None:
-        """Of a CPU, where each has buffers of its own."""
-        return torch.get_num_threads() if self.kind == "cpu" else None
+    def attention(self) -> Attention:
+        return "strips" if self.kind == "cpu" else card_attention(self.card.capability)
 
 
 def find_target(hardware: Hardware) -> Target:

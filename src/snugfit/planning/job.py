@@ -63,14 +63,14 @@ def plan(
 
     def fitter_for(target: Target) -> Fitter:
         if plain is None:
-            return Fitter(recipe, tracer_for(None, target.threads), workload, target)
+            return Fitter(recipe, tracer_for(target.attention), workload, target)
         rows_a_pass = plain.micro_batch * target.count
         passes = math.ceil(recipe.train.batch_size / rows_a_pass)
         style = replace(plain, accumulates=passes > 1, flash=target.kind != "cuda" or target.card.capability >= (8, 0))
         whole = recipe.replace({"train.batch_size": passes * rows_a_pass})
         count = max(len(workload.train.lengths), whole.train.batch_size)
         padded = Workload(whole, Rows.alike(count, recipe.data.max_length))
-        return Fitter(whole, tracer_for(style, target.threads), padded, target)
+        return Fitter(whole, tracer_for(target.attention, style), padded, target)
 
     result = _plan(fitter_for(target), offer_alternatives=not compare)
     if not compare:
@@ -87,7 +87,7 @@ def plan_run(
 ) -> tuple[Plan, Workload]:
     """The plan that `train` follows. A resumed run keeps its `earlier` settings while they fit."""
     workload = Workload(recipe, Rows.of(data.train), Rows.of(data.validation))
-    fitter = Fitter(recipe, Tracer(Ghost(config, recipe), threads=target.threads), workload, target)
+    fitter = Fitter(recipe, Tracer(Ghost(config, recipe), target.attention), workload, target)
     return _plan(
         fitter, offer_alternatives=True, chosen=earlier if earlier and fitter.fits(earlier) else None
     ), workload
@@ -114,7 +114,6 @@ def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = No
     if not chosen and offer_alternatives:
         advice += alternatives(fitter)
     resolved = {
-        "compile": False,
         "alpha": None if settings.method == "full" else alpha_of(recipe.tuning),
         "learning_rate": peak_learning_rate(recipe.train, settings.method),
         "eval_every": eval_every,

@@ -10,9 +10,10 @@ from transformers import AttentionInterface
 
 from snugfit.model.devices import Precision
 from snugfit.model.head import Loss
+from snugfit.model.kernels import Kernels
 from snugfit.model.packing import Pack
 from snugfit.model.policy import Policy, Seeds
-from snugfit.model.projections import project
+from snugfit.model.projections import project_one
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class StockPolicy(Policy):
 
 
 def _four_bit_linear(module: Any, compute: torch.dtype, x: Tensor) -> Tensor:
-    return project(module, compute, x).to(x.dtype)
+    return project_one(module, Kernels(compute), x).to(x.dtype)
 
 
 def _linear_memory_attention(

@@ -9,11 +9,14 @@ from functools import cache
 import torch
 from transformers import PreTrainedConfig
 
+from snugfit.model.attention_varlen import suits_varlen
 from snugfit.model.devices import DTYPES
+from snugfit.model.kernels import Kernels, attention_for
+from snugfit.model.layout import Attention
 from snugfit.planning.ghost import Ghost
 from snugfit.planning.hardware import Target
 from snugfit.planning.tracing import Tracer
-from snugfit.planning.workload import Effort, Workload, attention_blocks
+from snugfit.planning.workload import Effort, Workload, attention_calls
 from snugfit.training.settings import Settings
 
 # Shares of a card's stated rates that real kernels reach. docs/planning.md compares the outcome with published runs.
@@ -61,7 +64,8 @@ def _best_rates(device: torch.device, precision: str, width: int) -> tuple[float
     right = torch.linspace(-1, 1, 2 * width * width, device=device).view(2 * width, width).to(left.dtype)
     long = torch.ones(2**21 if device.type == "cpu" else 2**24, device=device)
     out = torch.empty_like(long)
-    flops = 4 * tokens * width**2 / _seconds(lambda: left @ right.T, device)
+    kernels = Kernels(left.dtype, attention_for(device))
+    flops = 4 * tokens * width**2 / _seconds(lambda: kernels.product(left, right.T), device)
     return flops, 2 * long.nbytes / _seconds(lambda: torch.neg(long, out=out), device)
 
 
@@ -94,7 +98,8 @@ class TimeModel:
 
     def tokens_per_second(self, settings: Settings, rates: Rates, traced_at: int | None = None) -> float:
         """Of the rows, over all devices. `traced_at` is a budget whose trace may stand for that of `settings`."""
-        effort = self._workload.effort(settings, self._window())
+        attention = self._attention(settings)
+        effort = self._workload.effort(settings, self._window(), attention)
         pack = self._workload.worst_packs(
             replace(settings, micro_batch_tokens=traced_at or settings.micro_batch_tokens)
         )[0]
@@ -108,7 +113,7 @@ class TimeModel:
             )
             calls += work.calls * (times if stretch.phase == "head" else effort.passes)
         if not self._tracer.stock:
-            more_blocks = effort.blocks - effort.passes * attention_blocks(pack)
+            more_blocks = effort.blocks - effort.passes * attention_calls(pack, attention)
             calls += _CALLS_PER_BLOCK * more_blocks * self._tracer.ghost.layer_count
         busy += self._attention_flops(settings, effort, has_aside=timeline[1].phase == "aside") / rates.attention_flops
         busy += effort.passes * self._weight_traffic(settings) / rates.bytes
@@ -119,6 +124,11 @@ class TimeModel:
             self._with_communication(seconds, settings, effort, rates) + self._update(settings, rates)
         )
 
+    def _attention(self, settings: Settings) -> Attention:
+        head_size = attention_width(self._config) // max(1, getattr(self._config, "num_attention_heads", 0))
+        unsuited = self._tracer.attention == "varlen" and not suits_varlen(DTYPES[settings.precision], head_size)
+        return "blocks" if unsuited else self._tracer.attention
+
     def _window(self) -> int | None:
         all_slide = set(getattr(self._config, "layer_types", None) or ["sliding_attention"]) == {"sliding_attention"}
         return getattr(self._config, "sliding_window", None) if all_slide else None
@@ -127,11 +137,7 @@ class TimeModel:
         width, layers = attention_width(self._config), self._tracer.ghost.layer_count
         # The backward pass does two and a half times the forward pass's work.
         pairs = effort.attended * ((3.5 + has_aside) * layers + settings.recompute_layers)
-        return (
-            4
-            * width
-            * (pairs + (0 if self._tracer.stock or self._target.kind == "cpu" else effort.attended_again * layers))
-        )
+        return 4 * width * (pairs + (0 if self._tracer.stock else effort.attended_again * layers))
 
     def _weight_traffic(self, settings: Settings) -> float:
         """Each pass reads every matrix in both directions."""

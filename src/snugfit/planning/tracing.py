@@ -1,7 +1,7 @@
 """Running the real step on fake tensors, and extending the trace of a few layers to the whole model."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from snugfit.model.attention_blocks import Block
 from snugfit.model.devices import Precision
+from snugfit.model.layout import Attention, Part
 from snugfit.model.packing import Pack
 from snugfit.model.policy import Policy, make_policy, why_plain
 from snugfit.objectives import OBJECTIVES, sft
@@ -32,9 +32,8 @@ class Stretch:
 
 
 class Tracer:
-    def __init__(self, ghost: Ghost, stock: Stock | None = None, threads: int | None = None) -> None:
-        """`threads` are those of a CPU, and None for any other device."""
-        self.ghost, self.stock, self.threads = ghost, stock, threads
+    def __init__(self, ghost: Ghost, attention: Attention, stock: Stock | None = None) -> None:
+        self.ghost, self.attention, self.stock = ghost, attention, stock
         self.failure: str | None = None  # why the figures are an estimate, if they are
         self._traces: dict[Hashable, Trace] = {}
 
@@ -86,20 +85,19 @@ class Tracer:
     def _run(self, settings: Settings, pack: Pack, learning: bool, recomputed: bool) -> Trace:
         model, precision = self.ghost.short_model(), self.precision(settings)
         fakes = FakeTensorMode(allow_non_fake_inputs=True)
-        tracker = Tracker(fakes, self.threads or 1)
+        tracker = Tracker(fakes, torch.get_num_threads() if self.attention == "strips" else 1)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         with torch.random.fork_rng(devices=[]), fakes:
             give_fake_weights(model, precision.weights, precision.compute, quantized=settings.method == "qlora")
-            build: Callable[..., Policy] = partial(StockPolicy, stock=self.stock) if self.stock else make_policy
-            policy = build(model, precision, torch.device("cpu"))
+            given = model, precision, torch.device("cpu")
+            policy = StockPolicy(*given, self.stock) if self.stock else make_policy(*given, self.attention)
             objective = OBJECTIVES[self.ghost.objective.name](policy, self.ghost.objective)
             policy.train(learning and objective.uses_dropout)
             policy.recompute(len(policy.layers) if recomputed else 0)
             for weight in policy.trainable().values():
                 weight.grad = torch.zeros_like(weight)
             _mark_layers(policy, tracker, learning)
-            adapt = partial(_adapt_layout, tracker, self.threads is not None)
-            policy.core.base_model.register_forward_pre_hook(adapt, with_kwargs=True)
+            policy.core.base_model.register_forward_pre_hook(partial(_trace_largest_parts, tracker), with_kwargs=True)
             with tracker:
                 accumulate(objective, pack, 1.0) if learning else policy.measure(pack, sft.token_loss(policy, pack))
                 tracker.begin("end")
@@ -127,25 +125,21 @@ def _offloaded(segment: Segment, phase: str, input_bytes: int) -> Segment:
     return replace(segment, peak=segment.peak + input_bytes, change=segment.change + input_bytes)
 
 
-def _adapt_layout(tracker: Tracker, is_for_cpu: bool, _model: Any, _inputs: Any, options: dict[str, Any]) -> None:
-    """Attention takes a pack's blocks one after another, so the largest decide its peak, and stand for all in work."""
-    if (layout := options.get("layout")) is None:
-        return
-    all_blocks, layout.is_for_cpu = layout.blocks, is_for_cpu
+def _trace_largest_parts(tracker: Tracker, _model: Any, _inputs: Any, options: dict[str, Any]) -> None:
+    """Attention takes a pack's parts one after another, so the largest decide its peak, and stand for all in work."""
 
-    def some_blocks(window: int | None, fused: bool) -> Iterator[Block]:
-        blocks = all_blocks(window, fused)
-        keys = [block.keys.shape[0] for block in blocks]
-        masks = [0 if block.causal else (block.end - block.start) * block.keys.shape[0] for block in blocks]
-        kept = sorted({*_largest_pair(keys), *(_largest_pair(masks) if any(masks) else ())})
-        with tracker.repeating(len(blocks) / len(kept), sum(keys) / sum(keys[at] for at in kept)):
-            yield from (blocks[at] for at in kept)
+    def in_turn(parts: list[Part]) -> Iterator[Part]:
+        work, *others = map(list, zip(*(part.sizes() for part in parts), strict=True))
+        kept = sorted({at for sizes in (work, *others) if any(sizes) for at in _largest_pair(sizes)})
+        with tracker.repeating(len(parts) / len(kept), sum(work) / sum(work[at] for at in kept)):
+            yield from (parts[at] for at in kept)
 
-    layout.blocks = some_blocks
+    if layout := options.get("layout"):
+        layout.in_turn = in_turn
 
 
 def _largest_pair(sizes: list[int]) -> range:
-    """A block runs beside what the one before it left, which is about half of what that one needed."""
+    """A part runs beside what the one before it left, which is about half of what that one needed."""
     first = max(range(len(sizes) - 1), key=lambda at: max(sizes[at], sizes[at] / 2 + sizes[at + 1]), default=0)
     return range(first, min(first + 2, len(sizes)))
 

@@ -24,6 +24,7 @@ _CPU_ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
+_ONEDNN_PRODUCT = "_linear_pointwise"  # by name, as not every build has it
 # A product with fewer operations than this for each byte, such as an adapter's, waits for memory instead.
 _THIN_PRODUCT = 50
 
@@ -81,8 +82,7 @@ class Tracker(TorchDispatchMode):
                 self._alive.add(id(storage))
                 self.current.change += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        scratch = _attention_scratch(operation, args, self._threads) if operation in _CPU_ATTENTION else 0
-        self.current.peak = max(self.current.peak, self.current.change + scratch)
+        self.current.peak = max(self.current.peak, self.current.change + _scratch(operation, args, self._threads))
         if operation not in _ALLOCATIONS and operation is not aten._unsafe_view:
             self._count_work(operation, args, inputs, outputs)
         return result
@@ -93,12 +93,11 @@ class Tracker(TorchDispatchMode):
 
     def _count_work(self, operation: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.current.calls += self._calls_weight
-        if "scaled_dot_product" in operation.__name__:
+        if "scaled_dot_product" in operation.__name__ or "varlen" in operation.__name__:
             return  # depends on the rows' lengths, not on the pack's: it is counted from the data
         moved = sum(map(_bytes, outputs + (outputs if operation in _LOOKUPS else inputs)))
-        if operation in _PRODUCTS:
-            left, right = args[_PRODUCTS[operation] : _PRODUCTS[operation] + 2]
-            flops = 2 * left.numel() * right.shape[-1]
+        if operation in _PRODUCTS or operation.__name__ == _ONEDNN_PRODUCT:
+            flops = 2 * args[_PRODUCTS.get(operation, 0)].numel() * outputs[0].shape[-1]
             self.current.flops += flops * self._work_weight
             if flops > _THIN_PRODUCT * moved:
                 return
@@ -109,8 +108,16 @@ def _bytes(tensor: Tensor) -> int:
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 
-def _attention_scratch(operation: Any, args: Any, threads: int) -> int:
-    """What the kernel holds only while it runs: a tile of scores for each thread, and a copy of the gradient."""
+def _scratch(operation: Any, args: Any, threads: int) -> int:
+    """What an attention kernel holds only while it runs."""
+    if operation.__name__ == "_varlen_attn_backward":
+        # The queries' gradient in fp32, and those of shared keys and values once for each head that reads them.
+        query, key = args[1:3]
+        groups = query.shape[1] // key.shape[1]
+        return 4 * query.numel() + (groups > 1) * 2 * groups * key.numel() * key.itemsize
+    if operation not in _CPU_ATTENTION:
+        return 0
+    # A tile of scores for each thread, and a copy of the gradient.
     backward = operation is _CPU_ATTENTION[1]
     queries, keys = args[backward].shape[2], args[backward + 1].shape[2]
     tile = 4 * min(queries, 256 if queries >= 768 else 64 if queries >= 192 else 32) * min(keys, 512)

@@ -79,6 +79,7 @@ def _settings(plan: Plan) -> str:
         "one row a pass" if budget == 1 else f"{budget:,} tokens a pass",
         f"{settings.recompute_layers} of {plan.layers} layers recomputed",
         f"{settings.sampling_batch} responses sampled at once" if settings.sampling_batch else "",
+        "compiled" if settings.compile else "",
         "activations offloaded" if settings.offload else "",
         "" if settings.count == 1 else "sharded" if settings.sharded else "replicated",
         "optimizer offloaded" if settings.offload_optimizer else "",

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from snugfit.data.sample import Row, Sample
 from snugfit.data.store import Split
+from snugfit.model.attention_varlen import groups_of
+from snugfit.model.layout import Attention
 from snugfit.model.packing import Pack
 from snugfit.objectives import OBJECTIVES
 from snugfit.recipe import Recipe
@@ -53,7 +55,7 @@ class Effort:
     computed: float
     targets: float
     attended: float  # pairs of a query and a key
-    attended_again: float  # those in packs of several rows, whose backward pass computes them once more
+    attended_again: float  # those that the backward pass computes once more
     tokens: float  # of the step's rows, on all devices
 
 
@@ -124,22 +126,23 @@ class Workload:
             self._worst_validation[key] = _worst([pack for share in shares for pack in share])[:1]
         return self._worst_validation[key]
 
-    def effort(self, settings: Settings, window: int | None) -> Effort:
-        key = _packing_key(settings), window
+    def effort(self, settings: Settings, window: int | None, attention: Attention) -> Effort:
+        key = _packing_key(settings), window, attention
         if key not in self._efforts:
-            self._efforts[key] = self._effort(settings, window)
+            self._efforts[key] = self._effort(settings, window, attention)
         return self._efforts[key]
 
-    def _effort(self, settings: Settings, window: int | None) -> Effort:
+    def _effort(self, settings: Settings, window: int | None, attention: Attention) -> Effort:
         usual, _ = self._steps
         totals = np.zeros(6)
         for step in self._packed(settings)[: len(usual)]:
             packs = max(step, key=lambda share: sum(map(len, share)))
             pairs = [int(np.minimum(pack.positions + 1, window or math.inf).sum()) for pack in packs]
-            again = sum(count for count, pack in zip(pairs, packs, strict=True) if len(pack.branches) > 1)
+            calls = [attention_calls(pack, attention) for pack in packs]
+            again = sum(count for count, made in zip(pairs, calls, strict=True) if made > 1 and attention != "strips")
             totals += (
                 len(packs),
-                sum(map(attention_blocks, packs)),
+                sum(calls),
                 sum(map(len, packs)),
                 sum(len(pack.targets) for pack in packs),
                 sum(pairs),
@@ -181,9 +184,11 @@ def _packing_key(settings: Settings) -> Hashable:
     return settings.micro_batch_tokens, settings.share_prefixes, settings.count
 
 
-def attention_blocks(pack: Pack) -> int:
-    """Roughly: short branches share a block."""
-    return min(len(pack.branches), math.ceil(len(pack) / 128))
+def attention_calls(pack: Pack, attention: Attention) -> int:
+    if attention == "varlen":
+        return len(groups_of(pack))
+    # Roughly: short branches share a block.
+    return min(len(pack.branches), math.ceil(len(pack) / 128)) if attention == "blocks" else len(pack.branches)
 
 
 def _worst(packs: list[Pack]) -> list[Pack]:

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from snugfit.data.rendering import Renderer
 from snugfit.model.adapters import load_adapter, new_adapter
 from snugfit.model.devices import Precision
+from snugfit.model.kernels import check_can_compile
 from snugfit.model.loading import load_weights
 from snugfit.model.policy import make_policy
 from snugfit.objectives import OBJECTIVES
@@ -22,6 +23,8 @@ from snugfit.training.step import Learner
 
 
 def build_learner(recipe: Recipe, settings: Settings, ranks: Ranks) -> Learner:
+    if settings.compile:
+        check_can_compile(ranks.device)
     precision = Precision.named(settings.precision, settings.method)
     source = ModelSource(
         recipe.model,
@@ -43,7 +46,7 @@ def build_learner(recipe: Recipe, settings: Settings, ranks: Ranks) -> Learner:
     elif settings.method != "full":
         with seeming_cast(model, precision.weights) if settings.sharded else nullcontext():
             model = new_adapter(model, recipe.tuning)
-    policy = make_policy(model, precision, ranks.device)
+    policy = make_policy(model, precision, ranks.device, compiled=settings.compile)
     if settings.sharded:
         shard(policy, settings.offload_optimizer)
     objective = OBJECTIVES[recipe.objective.name](policy, recipe.objective, bool(recipe.tuning.adapter))

@@ -15,6 +15,7 @@ class Settings:
     sharding: str = "replicate"
     count: int = 1
     sampling_batch: int | None = None  # for an objective that samples
+    compile: bool = False
 
     @property
     def sharded(self) -> bool:

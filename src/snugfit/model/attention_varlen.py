@@ -1,0 +1,110 @@
+"""Attention on Ampere and later cards: FlashAttention over sequences of any lengths, with no mask and no padding.
+
+Each branch is a sequence. Its queries are its own tokens, and its keys are its whole path; the kernel lines up the last
+query with the last key.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from snugfit.console import warn
+from snugfit.data.sample import Sample
+from snugfit.model.attention_blocks import BlockAttention, PartByPart
+from snugfit.model.layout import Layout, Part
+from snugfit.model.packing import Branch, Pack, make_packs
+
+# Every branch has its own copy of a shared prefix's keys. One call takes this many for each token of the pack.
+_MOST_KEYS_PER_TOKEN = 2
+# Older versions of torch take fewer heads of keys than of queries without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences(Part):
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+
+
+def suits_varlen(dtype: torch.dtype, head_size: int) -> bool:
+    # Above 192, the backward kernel needs more shared memory than consumer cards have.
+    return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 192
+
+
+def groups_of(pack: Pack) -> list[list[Branch]]:
+    """The branches of each call."""
+    groups: list[list[Branch]] = []
+    room = 0
+    for branch in pack.branches:
+        if len(branch.path) > room:
+            groups.append([])
+            room = _MOST_KEYS_PER_TOKEN * len(pack)
+        groups[-1].append(branch)
+        room -= len(branch.path)
+    return groups
+
+
+def _sequences(layout: Layout) -> Iterator[Sequences]:
+    def starts(lengths: Sequence[int]) -> Tensor:
+        return layout.tensor(np.cumsum([0, *lengths], dtype=np.int32))
+
+    for group in groups_of(layout.pack):
+        queries, keys = [branch.own for branch in group], [len(branch.path) for branch in group]
+        end, paths = int(group[-1].path[-1]) + 1, layout.tensor(np.concatenate([branch.path for branch in group]))
+        yield Sequences(end - sum(queries), end, paths, starts(queries), starts(keys), max(queries), max(keys))
+
+
+class VarlenAttention(BlockAttention):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        first, *others = self.parts()
+        if others:
+            return PartByPart.apply(query, key, value, self)
+        shares_nothing = first.keys.shape[0] == len(query)
+        return self.attend(first, *((query, key, value) if shares_nothing else self.gather(first, query, key, value)))
+
+    def parts(self) -> list[Any]:
+        return self.layout.parts(_sequences)
+
+    def gather(self, part: Sequences, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        asked = query if part.end - part.start == len(query) else query[part.start : part.end]
+        return asked, key.index_select(0, part.keys), value.index_select(0, part.keys)
+
+    def attend(self, part: Sequences, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        lengths = part.query_starts, part.key_starts, part.most_queries, part.most_keys
+        options: dict[str, Any] = {"scale": self.scale, "window_size": ((self.window or 0) - 1, 0), **_GROUPED}
+        answer: Any = varlen_attn(query, key, value, *lengths, **options)
+        return answer
+
+
+@cache
+def varlen_works(device: torch.device) -> bool:
+    """Builds of torch differ in having this kernel, so it is held against the usual one before it is trusted."""
+    rows = [np.array([*range(20), *range(first, first + 12)], dtype=np.int32) for first in (30, 50)]
+    (pack,) = make_packs([Sample(ids, np.ones(len(ids), dtype=np.bool_)) for ids in rows], 64, share_prefixes=True)
+    layout, generator = Layout(pack, device, "varlen"), torch.Generator().manual_seed(0)
+    *inputs, grad = (torch.randn(len(pack), heads, 64, generator=generator).to(device).half() for heads in (4, 2, 2, 4))
+
+    def results(way: BlockAttention) -> list[Tensor]:
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        with torch.enable_grad():
+            output = way(*leaves)
+        return [output, *torch.autograd.grad(output, leaves, grad)]
+
+    try:
+        for window in (None, 8):
+            found, expected = (results(way(layout, 0.1, window)) for way in (VarlenAttention, BlockAttention))
+            torch.testing.assert_close(found, expected, atol=0.03, rtol=0.03)
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        warn(f"torch's variable-length attention does not work here ({reason}), so a slower kernel is used.")
+        return False
+    return True

@@ -1,0 +1,86 @@
+"""Which of PyTorch's kernels a pass uses. The planner picks them for the device that it plans for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from snugfit.errors import InputError
+from snugfit.model.attention_varlen import varlen_works
+from snugfit.model.layout import Attention
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Below this many multiplications, a call of oneDNN costs more than it saves.
+_SMALLEST_FOR_ONEDNN = 2**23
+
+
+@dataclass(frozen=True)
+class Kernels:
+    dtype: torch.dtype  # of products
+    attention: Attention = "blocks"
+    compiled: bool = False
+
+    def pointwise(self, function: Function) -> Function:
+        return _compile(function) if self.compiled else function
+
+    def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._prefers_onednn(left, right):
+            return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
+        return left @ right if bias is None else torch.addmm(bias, left, right)
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        if self._prefers_onednn(left, right):
+            return total.add_(self.product(left, right))
+        return total.addmm_(left, right)
+
+    def _prefers_onednn(self, left: Tensor, right: Tensor) -> bool:
+        is_large = left.numel() * right.shape[1] >= _SMALLEST_FOR_ONEDNN
+        return self.attention == "strips" and self.dtype == torch.float32 and is_large and has_slow_blas()
+
+
+def attention_for(device: torch.device) -> Attention:
+    if device.type == "cuda" and card_attention(torch.cuda.get_device_capability(device)) == "varlen":
+        return "varlen" if varlen_works(device) else "blocks"
+    return "strips" if device.type == "cpu" else "blocks"
+
+
+def card_attention(capability: tuple[int, int]) -> Attention:
+    return "varlen" if capability >= (8, 0) else "blocks"
+
+
+@cache
+def has_slow_blas() -> bool:
+    """torch gives fp32 products to MKL, which keeps its best kernels for Intel's CPUs. oneDNN goes by features."""
+    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    return is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+@cache
+def _compile(function: Any) -> Any:
+    """Once for all lengths, and whether or not a gradient or autocast is about."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        bare = [argument.detach() if isinstance(argument, Tensor) else argument for argument in arguments]
+        for argument in bare:
+            if isinstance(argument, Tensor) and argument.ndim > 1:
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        with torch.no_grad(), torch.autocast(bare[0].device.type, enabled=False):
+            return compiled(*bare)
+
+    return call
+
+
+def check_can_compile(device: torch.device) -> None:
+    try:
+        torch.compile(torch.neg)(torch.ones(2, device=device))
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"fit.compile=true needs a C++ compiler, and on a GPU also Triton, and here it fails: {reason} "
+            "Install what is missing, or leave fit.compile out."
+        ) from error
