@@ -41,6 +41,8 @@ def test_every_family_with_every_fit_setting(family, method, tmp_path, _either_a
         fit = {"micro_batch_tokens": budget, "recompute_layers": layers, "share_prefixes": share}
         learner.use(replace(learner.settings, offload=layers == 2, **fit))
         assert_equals_plain_loop(learner, expected, samples)
+    learner.use(replace(learner.settings, offload=False, recompute_span=2))
+    assert_equals_plain_loop(learner, expected, samples)
     assert learner.mean_loss([of_tokens(samples)]) == pytest.approx(expected[0], rel=1e-5)
 
 
@@ -124,10 +126,10 @@ def test_qlora_equals_stock_bitsandbytes_and_keeps_its_type(family, tmp_path):
     assert {weight.dtype for weight in half.parameters() if not weight.requires_grad} == {torch.uint8, torch.bfloat16}
 
 
-@pytest.mark.parametrize("recomputed", [0, 2])
-def test_a_moe_keeps_its_auxiliary_loss(recomputed, tmp_path):
+@pytest.mark.parametrize(("recomputed", "span"), [(0, 1), (2, 1), (2, 2)])
+def test_a_moe_keeps_its_auxiliary_loss(recomputed, span, tmp_path):
     folder = save_tiny_model(tmp_path / "model", "qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
-    learner = make_learner(folder, "full", micro_batch_tokens=1, recompute_layers=recomputed)
+    learner = make_learner(folder, "full", micro_batch_tokens=1, recompute_layers=recomputed, recompute_span=span)
     samples = related_samples()
     with_auxiliary, expected = plain_gradients(stock_twin(learner, folder, tmp_path), samples)
     assert learner.compute_gradients(samples).loss < with_auxiliary - 0.4
@@ -166,10 +168,10 @@ def test_accumulation_equals_one_batch_for_very_uneven_rows(tiny_model, tmp_path
         assert_equals_plain_loop(learner, expected, samples)
 
 
-@pytest.mark.parametrize("recomputed", [0, 2])
-def test_with_dropout_the_gradient_is_that_of_the_masks_drawn(recomputed, tmp_path):
+@pytest.mark.parametrize(("recomputed", "span"), [(0, 1), (2, 1), (2, 2)])
+def test_with_dropout_the_gradient_is_that_of_the_masks_drawn(recomputed, span, tmp_path):
     folder = save_tiny_model(tmp_path / "model", "llama", attention_dropout=0.3, initializer_range=0.1)
-    learner = make_learner(folder, tuning={"dropout": 0.3}, recompute_layers=recomputed)
+    learner = make_learner(folder, tuning={"dropout": 0.3}, recompute_layers=recomputed, recompute_span=span)
 
     def loss_after(shift, direction):
         for weight, part in zip(learner.weights.values(), direction, strict=False):

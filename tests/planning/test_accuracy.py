@@ -24,6 +24,8 @@ _WINDOWS = {"sliding_window": 300, "layer_types": ["sliding_attention", "full_at
         ("llama", "lora", 256, 1, "fit.recompute_layers=none"),
         ("llama", "lora", 1024, 1, "fit.recompute_layers=2"),
         ("llama", "lora", 4096, 1, "fit.recompute_layers=all"),
+        ("llama", "lora", 2048, 1, "fit.recompute_layers=all fit.recompute_span=2"),
+        ("qwen2", "full", 1024, 1, "fit.recompute_layers=4 fit.recompute_span=3"),
         ("llama", "lora", 8192, 1, "fit.recompute_layers=none"),
         ("llama", "full", 256, 4, "fit.micro_batch_tokens=512 fit.recompute_layers=1"),
         ("llama", "qlora", 512, 2, "fit.micro_batch_tokens=1024 tuning.double_quant=false"),

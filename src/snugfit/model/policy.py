@@ -76,10 +76,8 @@ class Policy(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
-    def recompute(self, count: int, offload: bool = False) -> None:
-        # The first layers are the ones to drop: by the time they run again, the others' activations are gone.
-        for index, layer in enumerate(self.layers):
-            set_recomputed(layer, index < count, offload)
+    def recompute(self, count: int, offload: bool = False, span: int = 1) -> None:
+        set_recomputed(self.layers, count, offload, span)
 
     def tensor(self, array: Any) -> Tensor:
         return to_device(array, self.device)
@@ -152,7 +150,8 @@ class PackedPolicy(Policy):
             layout=layout,
         )
         hidden = output.last_hidden_state.squeeze(0)
-        features = hidden if self._is_picked_by_last_layer else hidden.index_select(0, layout.sources)
+        # Either way a tensor of its own: FSDP warns of an output that is a view.
+        features = hidden.clone() if self._is_picked_by_last_layer else hidden.index_select(0, layout.sources)
         return features, self._auxiliary_loss(output)
 
     def _auxiliary_loss(self, output: Any) -> Tensor | None:

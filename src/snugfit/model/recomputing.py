@@ -1,6 +1,6 @@
-"""Trading time for memory: layers that drop their activations, and inputs that wait in host memory."""
+"""Trading time for memory: layers that drop their activations, and whose inputs wait on the host or go too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -19,13 +19,24 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
 
 
-def set_recomputed(layer: nn.Module, recomputed: bool, offload: bool) -> None:
-    own_forward = vars(layer).setdefault("own_forward", layer.forward)
-    layer.forward = partial(_recompute, own_forward, offload) if recomputed else own_forward
-    mlp = getattr(getattr(layer, "mlp", None), "forward", None)
-    # Gemma 2 and 3 norm the MLP's output, and so need it again.
-    if isinstance(mlp, GatedMlp) and not hasattr(layer, "post_feedforward_layernorm"):
-        mlp.is_recomputed = recomputed
+def spans(count: int, size: int) -> list[range]:
+    return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def set_recomputed(layers: Sequence[nn.Module], count: int, offload: bool, span: int) -> None:
+    """The first layers are the ones to drop: by the time they run again, the others' activations are gone."""
+    for index, layer in enumerate(layers):
+        own_forward = vars(layer).setdefault("own_forward", layer.forward)
+        layer.forward = partial(_recompute, own_forward, offload) if index < count else own_forward
+        mlp = getattr(getattr(layer, "mlp", None), "forward", None)
+        # Gemma 2 and 3 norm the MLP's output, and so need it again.
+        if isinstance(mlp, GatedMlp) and not hasattr(layer, "post_feedforward_layernorm"):
+            mlp.is_recomputed = index < count
+    for members in spans(count, span):
+        if members[1:]:
+            calls: list[Callable[[Tensor], Tensor]] = []
+            for place, index in enumerate(members):
+                layers[index].forward = partial(_in_span, layers[index].forward, calls, place, len(members))
 
 
 def _recompute(forward: Callable[..., Any], offload: bool, *inputs: Any, **options: Any) -> Any:
@@ -33,6 +44,31 @@ def _recompute(forward: Callable[..., Any], offload: bool, *inputs: Any, **optio
         return forward(*inputs, **options)
     with saved_tensors_hooks(_to_host, _to_device) if offload else nullcontext():
         return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+
+
+def _in_span(
+    forward: Callable[..., Tensor],
+    calls: list[Any],
+    place: int,
+    size: int,
+    hidden: Tensor,
+    *others: Any,
+    **options: Any,
+) -> Tensor:
+    """A span keeps only its first input. The model calls its layers one by one, so they wait for the last of them."""
+    if not torch.is_grad_enabled():
+        return forward(hidden, *others, **options)
+    calls[place:] = [lambda x: forward(x, *others, **options)]
+    if len(calls) < size:
+        return hidden
+    waiting, calls[:] = tuple(calls), []
+    return checkpoint(partial(_one_after_another, waiting), hidden, use_reentrant=False)
+
+
+def _one_after_another(calls: Sequence[Callable[[Tensor], Tensor]], hidden: Tensor) -> Tensor:
+    for call in calls:
+        hidden = call(hidden)
+    return hidden
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:

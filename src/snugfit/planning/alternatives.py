@@ -16,7 +16,8 @@ from snugfit.recipe import Recipe
 
 _SHORTEST = 128
 _DEVICE_COUNTS = (2, 3, 4, 6, 8, 16, 32, 64)
-_FREED_FIT = {f"fit.{key}": "auto" for key in ("micro_batch_tokens", "recompute_layers", "offload", "sampling_batch")}
+_FIT_KEYS = ("micro_batch_tokens", "recompute_layers", "recompute_span", "offload", "sampling_batch")
+_FREED_FIT = {f"fit.{key}": "auto" for key in _FIT_KEYS}
 
 
 def alternatives(fitter: Fitter) -> list[str]:

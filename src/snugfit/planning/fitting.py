@@ -13,7 +13,7 @@ from snugfit.planning.timing import TimeModel, table_rates
 from snugfit.planning.tracing import Tracer
 from snugfit.planning.workload import Workload
 from snugfit.recipe import Recipe
-from snugfit.training.settings import Settings
+from snugfit.training.settings import Settings, leanest_span
 
 _BUDGETS = [2**power for power in range(8, 16)]
 # More memory has to buy more speed than this, which is within the error of the estimate.
@@ -57,7 +57,8 @@ class Fitter:
 
     def leanest(self) -> Settings:
         start = list(self._starts(self._methods()[-1]))[-1]
-        return replace(start, recompute_layers=self._recomputation()[-1], offload=self._offloads()[-1])
+        leanest = max(self._ways_to_keep_inputs(start), key=lambda way: (way.offload, way.recompute_span))
+        return replace(leanest, recompute_layers=self._recomputation()[-1])
 
     def _methods(self) -> list[str]:
         if self.recipe.tuning.method != "auto":
@@ -76,7 +77,7 @@ class Fitter:
             too_narrow = self.target.precision == "fp16" and self.tracer.ghost.config.model_type in _NEEDS_RANGE
             precision = "fp32" if too_narrow else self.target.precision
         can_shard = count > 1 and method != "qlora" and recipe.train.optimizer == "adamw" and not recipe.eval.tasks
-        can_shard &= recipe.objective.name == "sft"
+        can_shard &= recipe.objective.name == "sft" and fit.recompute_span in ("auto", 1)
         sampling_batch = 1 if fit.sampling_batch == "auto" else fit.sampling_batch
         shardings = ["replicate", "shard"][: 1 + can_shard] if fit.sharding == "auto" else [fit.sharding]
         for sharding in ["shard"] if fit.offload_optimizer else shardings:
@@ -121,9 +122,9 @@ class Fitter:
         return memory.needed + growth <= self.target.available
 
     def _least_recomputation(self, start: Settings) -> Settings | None:
-        for offload in self._offloads():
-            options = [replace(start, recompute_layers=layers, offload=offload) for layers in self._recomputation()]
-            if offload:
+        for way in self._ways_to_keep_inputs(start):
+            options = [replace(way, recompute_layers=layers) for layers in self._recomputation()]
+            if way.offload or way.recompute_span > 1:
                 options = [settings for settings in options if settings.recompute_layers]
             elif self.fits(options[0]):
                 return options[0]
@@ -146,6 +147,16 @@ class Fitter:
         if wanted == "auto":
             return [0, layers] if self.tracer.stock else list(range(layers + 1))
         return [layers if wanted == "all" else 0 if wanted == "none" else min(wanted, layers)]
+
+    def _ways_to_keep_inputs(self, start: Settings) -> list[Settings]:
+        """Those of recomputed layers, from the fastest: on the device, on the host, or only one in each span."""
+        span, offloads = self.recipe.fit.recompute_span, self._offloads()
+        if span not in ("auto", 1):
+            return [replace(start, recompute_span=int(span))]
+        can_span = span == "auto" and not offloads[0] and not start.sharded and not self.tracer.stock
+        most = leanest_span(self._recomputation()[-1]) if can_span and not why_plain(self.tracer.ghost.config) else 1
+        whole = [replace(start, offload=offload) for offload in offloads]
+        return whole + [replace(start, recompute_span=size) for size in range(2, most + 1)]
 
     def _offloads(self) -> list[bool]:
         if self.recipe.fit.offload != "auto":

@@ -13,6 +13,7 @@ from snugfit.model.attention_varlen import suits_varlen
 from snugfit.model.devices import DTYPES
 from snugfit.model.kernels import Kernels, attention_for
 from snugfit.model.layout import Attention
+from snugfit.model.recomputing import spans
 from snugfit.planning.ghost import Ghost
 from snugfit.planning.hardware import Target
 from snugfit.planning.tracing import Tracer
@@ -91,6 +92,10 @@ def weight_bytes(ghost: Ghost, settings: Settings) -> float:
     return (0.5 + 2 * size if settings.method == "qlora" else size) * ghost.quantizable_parameters
 
 
+def _layers_run_again(settings: Settings) -> int:
+    return sum(2 * len(span) - 1 for span in spans(settings.recompute_layers, settings.recompute_span))
+
+
 class TimeModel:
     def __init__(self, tracer: Tracer, workload: Workload, target: Target) -> None:
         self._tracer, self._workload, self._target = tracer, workload, target
@@ -136,13 +141,13 @@ class TimeModel:
     def _attention_flops(self, settings: Settings, effort: Effort, has_aside: bool) -> float:
         width, layers = attention_width(self._config), self._tracer.ghost.layer_count
         # The backward pass does two and a half times the forward pass's work.
-        pairs = effort.attended * ((3.5 + has_aside) * layers + settings.recompute_layers)
+        pairs = effort.attended * ((3.5 + has_aside) * layers + _layers_run_again(settings))
         return 4 * width * (pairs + (0 if self._tracer.stock else effort.attended_again * layers))
 
     def _weight_traffic(self, settings: Settings) -> float:
         """Each pass reads every matrix in both directions."""
         ghost = self._tracer.ghost
-        return (2 + settings.recompute_layers / max(1, ghost.layer_count)) * weight_bytes(ghost, settings)
+        return (2 + _layers_run_again(settings) / max(1, ghost.layer_count)) * weight_bytes(ghost, settings)
 
     def _with_communication(self, seconds: float, settings: Settings, effort: Effort, rates: Rates) -> float:
         ghost = self._tracer.ghost

@@ -13,6 +13,7 @@ from snugfit.model.devices import Precision
 from snugfit.model.layout import Attention, Part
 from snugfit.model.packing import Pack
 from snugfit.model.policy import Policy, make_policy, why_plain
+from snugfit.model.recomputing import spans
 from snugfit.objectives import OBJECTIVES, sft
 from snugfit.objectives.attempts import attempts_in
 from snugfit.planning.ghost import Ghost, give_fake_weights
@@ -57,14 +58,22 @@ class Tracer:
                 segment = _offloaded(segment, phase, input_bytes)
             return Stretch(phase, layer, segment)
 
+        forward, backward = ([stretch(phase, layer) for layer in range(count)] for phase in ("forward", "backward"))
+        again: dict[int, list[Stretch]] = {}
+        for span in spans(sum(recomputed), settings.recompute_span):
+            # The inputs of all but the first are dropped, and made again when the backward pass reaches the last.
+            again[span[-1]] = [replace(forward[layer], phase="backward") for layer in span[:-1]]
+            for layer in span[1:]:
+                segment = forward[layer].segment
+                forward[layer] = Stretch("forward", layer, replace(segment, change=segment.change - input_bytes))
         return [
             Stretch("start", None, traces[0]["start"]),
             *(stretch("aside", layer) for layer in range(count) if "aside" in traces[0]),
             *([Stretch("aside", None, traces[0]["aside"])] if "aside" in traces[0] else []),
-            *(stretch("forward", layer) for layer in range(count)),
+            *forward,
             # The embeddings' output is dropped here, unless the first layer keeps it to be recomputed from.
             Stretch("head", None, traces[0]["head"]),
-            *(stretch("backward", layer) for layer in reversed(range(count))),
+            *(one for layer in reversed(range(count)) for one in (*again.get(layer, ()), backward[layer])),
         ]
 
     def _trace(self, settings: Settings, pack: Pack, learning: bool, recomputed: bool) -> Trace:

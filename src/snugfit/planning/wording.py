@@ -72,12 +72,13 @@ def _bar(plan: Plan) -> str:
 
 def _settings(plan: Plan) -> str:
     settings = plan.run_settings()
-    budget = settings.micro_batch_tokens
+    budget, span = settings.micro_batch_tokens, settings.recompute_span
     parts = [
         _METHODS[settings.method],
         settings.precision,
         "one row a pass" if budget == 1 else f"{budget:,} tokens a pass",
-        f"{settings.recompute_layers} of {plan.layers} layers recomputed",
+        f"{settings.recompute_layers} of {plan.layers} layers recomputed"
+        + (f" in spans of {span}" if span > 1 else ""),
         f"{settings.sampling_batch} responses sampled at once" if settings.sampling_batch else "",
         "compiled" if settings.compile else "",
         "activations offloaded" if settings.offload else "",

@@ -274,6 +274,8 @@ class Fit(Section):
     """The most tokens computed in one pass. A longer row gets a pass of its own."""
     recompute_layers: Literal["auto", "all", "none"] | Natural = "auto"
     """How many layers drop their activations and compute them again in the backward pass."""
+    recompute_span: Auto | Count = "auto"
+    """How many recomputed layers in a row keep one input between them. Above 1 it costs most of a forward pass more."""
     offload: Auto | bool = "auto"
     """Whether the inputs that recomputed layers save wait in host memory."""
     offload_optimizer: bool = False
@@ -285,7 +287,7 @@ class Fit(Section):
     sampling_batch: Auto | Count = "auto"
     """The most responses that one device samples at once."""
     compile: Auto | bool = "auto"
-    """`torch.compile` is not supported: `auto` means false, and true is refused."""
+    """Whether `torch.compile` fuses the norms, RoPE and gates. It needs a C++ compiler, and `auto` means false."""
 
 
 class Eval(Section):

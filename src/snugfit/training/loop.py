@@ -198,7 +198,7 @@ class Loop:
                 "memory, or set hardware.reserved to what other programs hold, and run the same command again."
             )
         changed = [f"fit.{key}={value}" for key, value in asdict(settings).items() if value != getattr(current, key)]
-        warn(f"Out of memory. The same rows are tried again with {changed[0].lower()}.")
+        warn(f"Out of memory. The same rows are tried again with {' '.join(changed).lower()}.")
         self.learner.use(settings)
         self.journal.update(fit=asdict(settings))
 

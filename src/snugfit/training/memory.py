@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from snugfit.recipe.units import format_size
-from snugfit.training.settings import Settings
+from snugfit.training.settings import Settings, leanest_span
 
 CUDA_CONTEXT_BYTES = 141 * 2**20  # measured on a T4; docs/planning.md has the source
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -77,5 +77,8 @@ def leaner(settings: Settings, longest_row: int, layers: int, can_offload: bool)
     if settings.recompute_layers < layers:
         return replace(settings, recompute_layers=min(layers, settings.recompute_layers + max(1, layers // 3)))
     if can_offload and not settings.offload:
-        return replace(settings, offload=True)
-    return replace(settings, micro_batch_tokens=1) if settings.micro_batch_tokens > 1 else None
+        return replace(settings, offload=True, recompute_span=1)
+    is_packed = settings.micro_batch_tokens > 1
+    if is_packed and not settings.offload and settings.recompute_span < leanest_span(layers):
+        return replace(settings, recompute_span=leanest_span(layers))
+    return replace(settings, micro_batch_tokens=1) if is_packed else None

@@ -1,5 +1,6 @@
 """A finished plan, as the loop receives it."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -15,8 +16,14 @@ class Settings:
     sharding: str = "replicate"
     count: int = 1
     sampling_batch: int | None = None  # for an objective that samples
+    recompute_span: int = 1
     compile: bool = False
 
     @property
     def sharded(self) -> bool:
         return self.sharding == "shard"
+
+
+def leanest_span(layers: int) -> int:
+    """An input is alive for each span, and for each layer of one of them."""
+    return math.isqrt(layers)

@@ -48,7 +48,7 @@ class Learner:
 
     def use(self, settings: Settings) -> None:
         self.settings = settings
-        self.policy.recompute(settings.recompute_layers, settings.offload)
+        self.policy.recompute(settings.recompute_layers, settings.offload, settings.recompute_span)
 
     def compute_gradients(self, samples: Sequence[Sample], size: float | None = None) -> StepResult:
         """Leave the clipped gradient of the summed loss over `size`, by default the supervised tokens' number."""
