@@ -71,6 +71,12 @@ def test_templates_and_globs_need_no_quotes_in_an_override(tmp_path):
     assert (data.prompt, data.completion, data.train) == ("Convert: #\n{code}", "{answer}", f"{tmp_path}/*.jsonl")
 
 
+def test_an_override_may_be_longer_than_a_file_name(cli):
+    system = "You write Python. " * 20
+    assert cli("init", f"data.system={system}").code == 0
+    assert load_recipe("recipe.yaml").data.system == system
+
+
 def test_paths_are_relative_to_where_they_were_written(tmp_path):
     path = recipe_file("data: {train: [a.jsonl, org/set]}", "sub/mine.yaml")
     recipe = load_recipe(path, ["data.validation=b.jsonl"])

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,7 +24,8 @@ def split_words(words: list[str] | None) -> tuple[Path | None, list[str]]:
     """The recipe file, if one is named, and the overrides."""
     words = words or []
     for index, word in enumerate(words):
-        if not re.match(r"[\w.-]*=", word) or Path(word).is_file():
+        # Path.is_file raises for a word that is too long for a file's name, as a prompt may be.
+        if not re.match(r"[\w.-]*=", word) or os.path.isfile(word):  # noqa: PTH113
             return Path(word), words[:index] + words[index + 1 :]
     return None, words
 
