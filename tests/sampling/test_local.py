@@ -148,6 +148,12 @@ def test_answers_end_with_the_context(renderer):
         sampler.sample([[5] * 26], Settings())
 
 
+def test_rope_scaling_lengthens_the_context(renderer):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 16}
+    sampler = LocalSampler(build(max_position_embeddings=16, rope_parameters=yarn), renderer)
+    assert len(sampler.complete(PROMPTS[0], Settings(20)).ids) == 32 - len(PROMPTS[0])
+
+
 def test_the_batch_shrinks_when_memory_runs_out(hasty):
     def small_card(_, __, logits):
         if len(logits) > 2:

@@ -21,6 +21,7 @@ from snugfit.exporting.gguf_vocabulary import add_vocabulary
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.streaming import StreamedModel
 from snugfit.exporting.tensors import Checkpoint, LazyTensor, narrow
+from snugfit.sampling.context import context_length
 
 DIRECT_TYPES = ("f32", "bf16", "f16", "q8_0")
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -45,11 +46,12 @@ def check_supported(config: Any) -> None:
         raise InputError(f"llama.cpp would run this model with silu, and it needs {config.hidden_act}. {remedy}")
 
 
-def context_length(config: Any) -> int:
+def served_context(config: Any) -> int:
     """llama.cpp has no sliding window for these families, so it agrees with the model only inside the window."""
-    length, rope = config.max_position_embeddings, config.rope_parameters
-    if rope.get("rope_type") == "yarn":
-        length = max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
+    length = config.max_position_embeddings
+    # A server reserves memory for all of it, and with linear scaling DeepSeek-Coder states the scaled length already.
+    if config.rope_parameters.get("rope_type") != "linear":
+        length = context_length(config) or length
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     return min(length, (slides and getattr(config, "sliding_window", None)) or length)
 
@@ -92,7 +94,7 @@ class GgufFile:
 
     def _add_shape(self) -> None:
         writer, config = self._writer, self.config
-        if (length := context_length(config)) < config.max_position_embeddings:
+        if (length := served_context(config)) < config.max_position_embeddings:
             warn(f"llama.cpp has no sliding window for this model, so its context is set to {length} tokens.")
         writer.add_context_length(length)
         writer.add_vocab_size(config.vocab_size)

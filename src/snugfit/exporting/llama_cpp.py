@@ -24,7 +24,7 @@ from snugfit.console import note, warn
 from snugfit.data.rendering import Renderer
 from snugfit.errors import InputError, SnugfitError
 from snugfit.exporting import verifying
-from snugfit.exporting.gguf_file import context_length
+from snugfit.exporting.gguf_file import served_context
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.verifying import Verification, wrong
 
@@ -53,7 +53,7 @@ def quantize(source: Path, target: Path, dtype: str) -> None:
 def verify_in_llama_cpp(
     found: Verification, path: Path, trained: TrainedModel, renderer: Renderer, stops: list[int], dtype: str
 ) -> None:
-    prompt, context = verifying.probe_ids(renderer), context_length(trained.config)
+    prompt, context = verifying.probe_ids(renderer), served_context(trained.config)
     if not (program := shutil.which("llama-server")):
         reason = "llama-server is not on the PATH"
     elif path.stat().st_size > 0.8 * psutil.virtual_memory().available:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import constants as hub
-from transformers import PreTrainedConfig
 
 from snugfit.model.policy import why_plain
 from snugfit.planning.cards import find_card
 from snugfit.planning.fitting import Fitter
 from snugfit.planning.memory import Memory
 from snugfit.recipe.units import format_duration, format_size, parse_duration, parse_size
+from snugfit.sampling.context import context_length
 from snugfit.training.optimizing import peak_learning_rate, warmup_steps
 from snugfit.training.settings import Settings
 
@@ -28,14 +28,6 @@ def advise(fitter: Fitter, settings: Settings, memory: Memory, seconds: float) -
         *_on_learning(fitter, settings, seconds),
         *_on_the_machine(fitter, settings, memory),
     ]
-
-
-def context_length(config: PreTrainedConfig) -> int | None:
-    config = config.get_text_config()
-    stated, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
-    if stated and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
-        return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
-    return stated
 
 
 def _on_the_model(fitter: Fitter, settings: Settings) -> Iterator[str]:

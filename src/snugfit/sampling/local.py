@@ -13,6 +13,7 @@ from snugfit.console import warn
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.model.devices import is_out_of_memory
 from snugfit.sampling.cache import grow_in_place
+from snugfit.sampling.context import context_length
 from snugfit.sampling.sampler import Gap, Generation, Message, OnText, Prompt, Settings
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class LocalSampler:
         self.generator = torch.Generator().manual_seed(seed)
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._accepted = set(inspect.signature(type(base).forward).parameters)
-        self.context: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
+        self.context = context_length(base.config)
 
     def sample(
         self, prompts: Sequence[Prompt], settings: Settings, seeds: Sequence[int] | None = None
