@@ -58,6 +58,7 @@ SAVED = {
     "really-a-table.jsonl": table(),
     "really-gzip.jsonl": gzip.compress(LINES.encode()),
     "rows.jsonl.bz2": bz2.compress(LINES.encode()),
+    "quick.jsonl.bz2": bz2.compress(LINES.encode(), compresslevel=1),
     "rows.csv.gz": gzip.compress(table().encode()),
     "excel.csv": table(lineterminator="\r\n").encode("utf-8-sig"),
     "all-crlf.csv": table().replace("\n", "\r\n"),

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 LEGACY = "cp1252"
 UNREADABLE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
