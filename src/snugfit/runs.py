@@ -90,8 +90,9 @@ def find_model(name: str | Path, *, trust_remote_code: bool = False) -> ModelSou
     path = Path(name).expanduser()
     if RunFolder(path).exists():
         return _trained_in(RunFolder(path), None, trust_remote_code)
-    if (path / "adapter").is_dir() and RunFolder(path.parent.parent).exists():  # a checkpoint
-        return _trained_in(RunFolder(path.parent.parent), path / "adapter", trust_remote_code)
+    checkpoint = path.parent if path.name == "adapter" and path.parent.parent.name == "checkpoints" else path
+    if (checkpoint / "adapter").is_dir() and (run := RunFolder(checkpoint.parent.parent)).exists():
+        return _trained_in(run, checkpoint / "adapter", trust_remote_code)
     if path.is_dir() and path.name in {"adapter", "model"} and RunFolder(path.parent).exists():
         return _trained_in(RunFolder(path.parent), None, trust_remote_code)
     if (path / "adapter_config.json").is_file():

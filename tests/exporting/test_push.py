@@ -15,6 +15,7 @@ from tiny import write_jsonl
 
 import snugfit
 from snugfit.exporting.hub import check_can_push
+from snugfit.runs import find_model
 
 TOKEN = "hf_madeUpForThisTest"
 
@@ -150,6 +151,11 @@ def test_a_checkpoint_does_not_pass_for_the_final_model(hub, run, cli):
     cli("push", run / "checkpoints/step-2", "me/coder")
     card = hub.repos["me/coder"]["files"]["README.md"].decode()
     assert "rank: 16" in card and "pass@1" not in card
+
+
+def test_a_checkpoints_adapter_is_loaded_as_its_run_trained_it(run):
+    shutil.copytree(run / "adapter", run / "checkpoints/step-2/adapter")
+    assert find_model(run / "checkpoints/step-2/adapter") == find_model(run / "checkpoints/step-2")
 
 
 def test_a_hub_base_is_linked_and_a_written_card_is_kept(hub, run, cli):
