@@ -227,3 +227,8 @@ def test_public_configs_import_plan_and_prepare(cli, tiny_model, name, method, r
 def test_a_preference_stage_becomes_dpo(cli):
     recipe, _ = imported(cli, LLAMA_FACTORY.replace("stage: sft", "stage: dpo\npref_beta: 0.3"))
     check(recipe, {"objective.name": "dpo", "objective.beta": 0.3})
+
+
+def test_grpos_completion_length_limits_the_sampling(cli):
+    recipe, _ = imported(cli, AXOLOTL + "rl: grpo\ntrl: {max_completion_length: 256}")
+    check(recipe, {"objective.name": "grpo", "objective.max_new_tokens": 256})

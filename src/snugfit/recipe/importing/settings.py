@@ -42,6 +42,9 @@ def objective(config: Config) -> None:
     elif config.is_on("objective"):
         # Any other objective is refused with the recipe: training on its data in another way would mislead.
         config.set("objective.name", "sft" if name == "pt" else name, "objective")
+    if name == "grpo" and "data.max_completion_length" in config.values:  # there it limits the sampling
+        most = config.values.pop("data.max_completion_length")
+        config.set("objective.max_new_tokens", most, "data.max_completion_length")
     if name in {"dpo", "grpo"} and config.key("beta"):
         config.set("objective.beta", config.number("beta"), "beta")
     else:
