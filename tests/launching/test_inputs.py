@@ -64,6 +64,15 @@ def test_a_reward_and_its_tools_travel(tiny_model):
     assert there.objective.tools == ("python", there.objective.reward)
 
 
+def test_a_benchmark_stays_a_name_where_the_rows_are_tasks():
+    words = ["model=a/b", "data.train=mbpp:train"]
+    inputs = gather(snugfit.load_recipe(overrides=[*words, "objective.name=grpo"]))
+    assert (inputs.recipe.data.train, inputs.files) == ("mbpp:train", {})
+    for wrong in (words, [*words, "objective.name=grpo", "data.train=mbp:train"]):
+        with pytest.raises(snugfit.InputError, match="does not exist"):
+            gather(snugfit.load_recipe(overrides=wrong))
+
+
 def test_every_kind_of_file_travels_and_hub_ids_stay(tiny_model):
     runs.train(tiny_model, "train.steps=1", output="earlier")
     Path("earlier/adapter/training_args.bin").write_text("token")

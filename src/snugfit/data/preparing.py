@@ -60,9 +60,9 @@ def prepare(recipe: RecipeSource) -> Prepared:
     if not data.train:
         raise InputError("No data is named. Add `train:` under `data:` in the recipe, or pass data.train=<file>.")
     report = Report(skips_bad_rows=data.bad_rows == "skip")
-    shapes, are_tasks = shapes_for(recipe, 0), recipe.objective.is_rewarded and recipe.objective.reward == "tests"
+    knows = shapes_for(recipe, vocabulary=0).knows
     sources = {
-        name: task_files(given) if are_tasks else find_files(given, name, shapes.knows, report)
+        name: task_files(given) if recipe.objective.rows_are_tasks else find_files(given, name, knows, report)
         for name in SPLITS
         if (given := getattr(data, name))
     }

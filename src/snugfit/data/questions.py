@@ -55,7 +55,7 @@ def _task_file(name: str) -> TaskFile:
 class Questions(Shapes):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe.data, vocabulary=0)
-        self._are_tasks, self._has_template = recipe.objective.reward == "tests", recipe.data.prompt is not None
+        self._are_tasks, self._has_template = recipe.objective.rows_are_tasks, recipe.data.prompt is not None
         self._tools = Toolbox(recipe.objective.tools).schemas or None
 
     def knows(self, names: Iterable[str]) -> bool:

@@ -16,6 +16,7 @@ from snugfit.recipe import Recipe
 from snugfit.recipe.loading import path_keys
 from snugfit.recipe.schema import Hardware
 from snugfit.runs import find_model
+from snugfit.tasks.loading import BENCHMARKS
 
 _DATA_KEYS = {f"data.{split}" for split in SPLITS}
 _SAVED_DATA_SET_INDEXES = ("dataset_dict.json", "state.json")
@@ -53,7 +54,8 @@ def gather(recipe: Recipe) -> Inputs:
     def carry(key: str, value: str, label: str) -> str:
         local = local_part(value)
         if local is None:
-            if key in _DATA_KEYS and "/" not in value:
+            is_benchmark = recipe.objective.rows_are_tasks and value.partition(":")[0].lower() in BENCHMARKS
+            if key in _DATA_KEYS and "/" not in value and not is_benchmark:
                 raise InputError(f"`{key}`: {value} does not exist. Give a file, a folder, or a hub id as owner/name.")
             return value
         path, rest = local

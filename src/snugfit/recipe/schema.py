@@ -187,6 +187,10 @@ class Objective(Section):
     def is_rewarded(self) -> bool:
         return "reward" in OBJECTIVE_KEYS[self.name]
 
+    @property
+    def rows_are_tasks(self) -> bool:
+        return self.is_rewarded and self.reward == "tests"
+
     @model_validator(mode="after")
     def _has_its_own_keys(self) -> Self:
         for key in sorted(self.model_fields_set - OBJECTIVE_KEYS[self.name] - {"name"}):

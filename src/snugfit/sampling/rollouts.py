@@ -77,7 +77,7 @@ class Rollouts:
     def __enter__(self) -> Self:
         settings, self._pool = self._settings, ThreadPoolExecutor(_THREADS)
         self._held.callback(self._pool.shutdown, wait=False, cancel_futures=True)
-        runs_code = settings.is_rewarded and (settings.reward == "tests" or "python" in settings.tools)
+        runs_code = settings.rows_are_tasks or "python" in settings.tools
         self._grader = self._held.enter_context(Grader()) if runs_code else None
         if settings.reward != "tests":
             self._check = function_check(settings.reward, self._pool)
