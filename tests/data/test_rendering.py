@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from snugfit import InputError
 from snugfit.data.examples import Chat
 from snugfit.data.rendering import load_renderer
+from snugfit.data.tokenizing import model_end_ids
 
 PLAIN_ANSWERS = ["qwen2_5", "qwen3_coder", "smollm2", "llama3_1", "gemma", "gemma3", "mistral", "mistral_v3"]
 ALL = [*PLAIN_ANSWERS, "qwen3", "deepseekv3", "deepseek_r1_distill"]
@@ -318,3 +319,18 @@ def test_any_chat_renders_to_the_template_s_text_with_exact_answers(model_with, 
         assert whole[: len(prompt)] == prompt
 
     check()
+
+
+def test_the_hub_is_not_asked_again_about_files_of_the_cached_revision(tmp_path, monkeypatch):
+    repo, revision = tmp_path / "models--some--model", "0" * 40
+    files = {
+        "refs/main": revision,
+        f"snapshots/{revision}/config.json": '{"eos_token_id": 2}',
+        f".no_exist/{revision}/generation_config.json": "",
+    }
+    for name, text in files.items():
+        (repo / name).parent.mkdir(parents=True)
+        (repo / name).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("transformers.utils.cached_file", lambda *_: pytest.fail("the hub was asked"))
+    assert model_end_ids("some/model", tiny_tokenizer()) == [2]

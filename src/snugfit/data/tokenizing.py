@@ -123,8 +123,12 @@ def model_end_ids(location: str, tokenizer: Any) -> list[int]:
 
 
 def _model_file(location: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
     from transformers.utils import cached_file
 
+    # Loading the tokenizer has just asked the hub for the newest revision, so what is cached of that is current.
+    if not Path(location).is_dir() and (cached := try_to_load_from_cache(location, name)) is not None:
+        return Path(cached) if isinstance(cached, str) else None
     try:
         found = cached_file(location, name)
     except OSError:
