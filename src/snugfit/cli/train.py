@@ -1,5 +1,10 @@
 """`snugfit train`"""
 
+import atexit
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated
 
@@ -15,7 +20,8 @@ def train(
 ) -> Result:
     """Prepare, plan and train. The same command resumes."""
     recipe = recipe_from(words)
-    from snugfit.training import job
+    with _never_collected():
+        from snugfit.training import job
 
     trained = job.train(recipe, dry_run=dry_run)
     if dry_run:
@@ -36,3 +42,18 @@ def train(
         print(f"pass@1 on {name}: {'' if first is None else f'{first:.1%} before, '}{last:.1%} after.")
     print(f"Try it: snugfit generate {trained.output}")
     return asdict(trained)
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """For importing torch and transformers: searching their objects for garbage would be a quarter of that time."""
+    if "torch" in sys.modules:  # the caller is a program of its own, whose garbage must not be kept
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or triton reports its objects as leaked
