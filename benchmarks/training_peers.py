@@ -1,29 +1,59 @@
-"""The other trainers that training.py measures. It passes a job as JSON, and reads the last line of the output."""
+"""What the drivers in peers/ share. They may run in a peer's own environment, so nothing here imports snugfit.
 
+A driver gets a job as JSON, trains once with each of the job's candidate settings, and prints a result for each.
+"""
+
+import ctypes
+import gc
 import json
+import re
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-
-from snugfit.training.memory import MemoryCap
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 IGNORED = -100
+LEARNING_RATE = 2e-4
+WARM_UP_TOKENS = 16
+
+Job = dict[str, Any]
+Row = dict[str, list[int]]  # input_ids, and labels that are IGNORED where a token is not supervised
+Steps = list[list[Row]]
 
 
-def load(job: dict) -> torch.nn.Module:
+def load(job: Job) -> torch.nn.Module:
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[job["precision"]]
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype).to(DEVICE)
     adapter = LoraConfig(r=job["rank"], lora_alpha=2 * job["rank"], target_modules="all-linear", task_type="CAUSAL_LM")
     return get_peft_model(model, adapter).train()
+
+
+def trainer_arguments(job: Job, steps: Steps, micro_batch: int) -> dict[str, Any]:
+    """For the peers that take the arguments of transformers' Trainer."""
+    return {
+        "output_dir": f"{job['folder']}/run",
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": len(steps[0]) // micro_batch,
+        "max_steps": len(steps),
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": job["precision"] == "bf16",
+        "use_cpu": DEVICE.type == "cpu",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
 def now() -> float:
@@ -31,92 +61,96 @@ def now() -> float:
     return time.perf_counter()
 
 
-def plain_loop(job: dict, rows: list[dict], micro_batch: int) -> tuple[float, float]:
-    """What a careful person writes: rows of like length together, and no logits before the first answer."""
-    model = load(job)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, 2e-4, weight_decay=0, fused=True)
-    losses, started = [], now()
-    for first in range(0, len(rows), job["batch_size"]):
-        batch = sorted(rows[first : first + job["batch_size"]], key=lambda row: len(row["input_ids"]))
-        supervised, total = sum(sum(row["completion_mask"]) for row in batch), 0.0
-        for start in range(0, len(batch), micro_batch):
-            # Padding on the right needs no attention mask, which keeps the causal kernel.
-            ids, mask = (
-                pad_sequence([torch.tensor(row[key]) for row in batch[start : start + micro_batch]], batch_first=True)
-                for key in ("input_ids", "completion_mask")
-            )
-            skipped = int(mask.argmax(1).min())
-            labels = ids.masked_fill(mask == 0, IGNORED)[:, skipped:].to(DEVICE)
-            logits = model(ids[:, :-1].to(DEVICE), use_cache=False, logits_to_keep=labels.shape[1]).logits
-            loss = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum") / supervised
-            del logits
-            loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(float(total))
-    return now() - started, losses[0]
+def peak_bytes() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 class StepClock(TrainerCallback):
-    seconds = 0.0
+    """The time in steps, and what shows that every trainer did the same work."""
 
-    def on_step_begin(self, *_, **__):
-        self.seconds -= now()
+    def __init__(self) -> None:
+        self.step_seconds: list[float] = []
+        self.first_loss: float | None = None
+        self.trained_weights = 0
 
-    def on_step_end(self, *_, **__):
-        self.seconds += now()
+    @property
+    def seconds(self) -> float:
+        return sum(self.step_seconds)
 
+    def on_step_begin(self, *_: object, model: torch.nn.Module, **__: object) -> None:
+        self.trained_weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        self._started = now()
 
-def trl(job: dict, rows: list[dict], micro_batch: int, padding_free: bool) -> tuple[float, float]:
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.step_seconds.append(now() - self._started)
 
-    size = job["batch_size"]
-    steps = [sorted(rows[at : at + size], key=lambda row: len(row["input_ids"])) for at in range(0, len(rows), size)]
-    with tempfile.TemporaryDirectory() as folder:
-        settings = SFTConfig(
-            output_dir=folder,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=size // micro_batch,
-            max_steps=len(steps),
-            train_sampling_strategy="sequential",
-            learning_rate=2e-4,
-            lr_scheduler_type="constant",
-            padding_free=padding_free,
-            completion_only_loss=True,
-            max_length=None,
-            activation_checkpointing=False,
-            bf16=job["precision"] == "bf16",
-            use_cpu=DEVICE.type == "cpu",
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        clock, data = StepClock(), Dataset.from_list([row for step in steps for row in step])
-        tokenizer = AutoTokenizer.from_pretrained(job["model"])
-        trainer = SFTTrainer(load(job), settings, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
-        trainer.train()
-    return clock.seconds, trainer.state.log_history[0]["loss"]
+    def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
+        if self.first_loss is None:
+            self.first_loss = logs.get("loss")
+
+    def figures(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("step_seconds", "first_loss", "trained_weights")}
 
 
-def main() -> None:
-    job = json.loads(sys.argv[1])
+class StepMemory(StepClock):
+    """The last step's peak above the weights, with the gradients and the optimizer's state as part of it."""
+
+    def on_step_begin(self, *_: object, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **__: object) -> None:
+        for weight in model.parameters():
+            weight.detach().sum()  # pages in what is only mapped from a file
+        gc.collect()
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to what is resident now
+        held = [weight.grad for weight in model.parameters()]
+        held += [value for state in optimizer.state.values() for value in state.values()]
+        self._floor = peak_bytes() - sum(tensor.nbytes for tensor in held if torch.is_tensor(tensor))
+        super().on_step_begin(model=model)
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        super().on_step_end()
+        self._above_weights = peak_bytes() - self._floor
+
+    def figures(self) -> dict[str, Any]:
+        return super().figures() | {"above_weights": self._above_weights}
+
+
+def read_steps(job: Job) -> Steps:
+    """Each step's rows are sorted by length, which leaves its gradient as it is and spares a peer padding."""
+    size, rows = job["batch_size"], []
     with Path(job["rows"]).open() as file:
-        rows = [json.loads(line) for line in islice(file, job["steps"] * job["batch_size"])]
-    trainer = {"plain loop": plain_loop, "TRL": trl}[job["peer"]]
-    if len(job["candidates"]) > 1:  # so that the first of them does not pay for the libraries' start
-        trainer(job | {"batch_size": 1}, rows[:1], **job["candidates"][0])
-    results = [trainer(job, rows, **settings) for settings in job["candidates"]]
-    tokens = sum(len(row["input_ids"]) for row in rows)
-    peak = MemoryCap(DEVICE, 2**50).peak()
-    print(
-        json.dumps({"speeds": [tokens / seconds for seconds, _ in results], "first_loss": results[0][1], "peak": peak})
-    )
+        for row in map(json.loads, islice(file, job["steps"] * size)):
+            ids, mask = row["input_ids"], row["completion_mask"]
+            labels = [token if supervised else IGNORED for token, supervised in zip(ids, mask, strict=True)]
+            rows.append({"input_ids": ids, "labels": labels})
+    return [sorted(rows[at : at + size], key=lambda row: len(row["input_ids"])) for at in range(0, len(rows), size)]
 
 
-if __name__ == "__main__":
-    main()
+def serve(train: Callable[..., None]) -> None:
+    """`train(job, steps, clock, **settings)` is to tell the clock of each step, as transformers' Trainer does."""
+    job = json.loads(sys.argv[1])
+    steps = read_steps(job)
+    tokens = sum(len(row["input_ids"]) for step in steps for row in step)
+    ids = steps[0][0]["input_ids"][:WARM_UP_TOKENS]
+    warm_up = [{"input_ids": ids, "labels": [IGNORED, *ids[1:]]}]
+    if job["measures_memory"]:
+        steps = [warm_up, *steps]  # loads what the libraries load late, and makes the optimizer's state
+    elif len(job["candidates"]) > 1:  # so that the first of them does not pay for the libraries' start
+        with tempfile.TemporaryDirectory() as folder:
+            train(job | {"folder": folder}, [warm_up], StepClock(), **job["candidates"][0] | {"micro_batch": 1})
+
+    for settings in job["candidates"]:
+        clock = StepMemory() if job["measures_memory"] else StepClock()
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                train(job | {"folder": folder}, steps, clock, **settings)
+        except Exception:  # the other candidates may still work
+            traceback.print_exc()
+            continue
+        result = {"speed": tokens / clock.seconds, **clock.figures(), "peak": peak_bytes(), "settings": settings}
+        print(f"\nresult: {json.dumps(result)}", flush=True)
+        gc.collect()

@@ -1,0 +1,33 @@
+"""LLaMA-Factory, on rows that are already tokenized."""
+
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+from llamafactory.train.tuner import run_exp
+from training_peers import Job, StepClock, Steps, serve, trainer_arguments
+
+
+def train(job: Job, steps: Steps, clock: StepClock, micro_batch: int, recompute: bool = False, **own: Any) -> None:
+    rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for step in steps for row in step]
+    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(f"{job['folder']}/rows")
+    settings = {
+        "model_name_or_path": job["model"],
+        "stage": "sft",
+        "do_train": True,
+        "dataset": "unused",  # it must be named, though tokenized_path replaces it
+        "tokenized_path": f"{job['folder']}/rows",
+        "template": "empty",
+        "cutoff_len": max(len(row["input_ids"]) for row in rows),
+        "disable_shuffling": True,
+        "finetuning_type": "lora",
+        "lora_rank": job["rank"],
+        "lora_alpha": 2 * job["rank"],
+        "lora_target": "all",
+        "flash_attn": "sdpa",
+        "disable_gradient_checkpointing": not recompute,
+    }
+    run_exp(trainer_arguments(job, steps, micro_batch) | settings | own, callbacks=[clock])
+
+
+if __name__ == "__main__":
+    serve(train)

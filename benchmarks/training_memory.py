@@ -1,0 +1,43 @@
+"""The least memory above the weights in which each trainer takes a step on one wholly supervised row."""
+
+import json
+import random
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from training_runs import Result, RunError, describe, print_table, recipe_keys, run_driver, say
+from training_settings import LEANEST
+from transformers import AutoConfig
+
+# glibc then returns every large block at once, so that no trainer is charged for holes in the heap.
+_LEAN_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+
+
+def measure_memory(options: Namespace) -> None:
+    ids = random.Random(0).choices(range(AutoConfig.from_pretrained(options.model).vocab_size), k=options.tokens)
+    results: dict[str, Result] = {}
+    failures: dict[str, RunError] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        rows = Path(folder, "row.jsonl")
+        rows.write_text(json.dumps({"input_ids": ids, "completion_mask": [0] + [1] * (len(ids) - 1)}))
+        keys = recipe_keys(options, rows, f"data.max_length={options.tokens}")
+        job = {"rows": str(rows), "steps": 1, "measures_memory": True, "recipe_keys": keys}
+        for name in ("snugfit", *options.pythons):
+            say(f"run of {name}")
+            try:
+                (results[name],) = run_driver(options, name, job, [LEANEST.get(name, {})], **_LEAN_ALLOCATOR)
+            except RunError as error:
+                failures[name] = error
+
+    table = [
+        [
+            name,
+            f"{result['above_weights'] / 2**20:,.0f} MiB",
+            f"{results['snugfit']['above_weights'] / result['above_weights']:.2f}" if "snugfit" in results else "",
+            f"{result['first_loss']:.5f}",
+            describe(result["settings"]),
+        ]
+        for name, result in sorted(results.items(), key=lambda item: item[1]["above_weights"])
+    ]
+    print_table(["Trainer", "Above the weights", "snugfit's share", "First loss", "Settings"], table, failures)

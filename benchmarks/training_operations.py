@@ -1,0 +1,56 @@
+"""The matrix products that a LoRA step cannot do without, and the rate at which this machine does a large one."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from snugfit.data.sample import Sample
+from snugfit.model.packing import make_packs
+
+_TIMINGS = 7
+
+
+def needed_operations(config: PreTrainedConfig, rank: int, samples: Sequence[Sample]) -> int:
+    """For a model shaped like Llama. The step counts as one pack, so a prefix that is computed twice earns nothing."""
+    (pack,) = make_packs(samples, sys.maxsize, share_prefixes=True)
+    predicting = np.unique(pack.sources)
+    hidden, inner = config.hidden_size, config.intermediate_size
+    head = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
+
+    def projection(inputs: int, outputs: int, input_gradient: bool = True) -> int:
+        forward = inputs * outputs + rank * (inputs + outputs)
+        adapter_gradients = rank * (inputs + 2 * outputs)
+        return forward + adapter_gradients + input_gradient * inputs * (outputs + rank)
+
+    total = 2 * len(predicting) * hidden * config.vocab_size
+    for layer in range(config.num_hidden_layers):
+        # Nothing below the first layer learns, and the last one's output matters only where it predicts.
+        positions = pack.positions[predicting] if layer == config.num_hidden_layers - 1 else pack.positions
+        mlp = 2 * projection(hidden, inner) + projection(inner, hidden)
+        total += len(pack) * 2 * projection(hidden, keys, input_gradient=layer > 0)
+        total += len(positions) * (projection(hidden, queries, layer > 0) + projection(queries, hidden) + mlp)
+        total += 6 * queries * int((positions + 1).sum())  # for each visible pair, 2 products forward and 4 backward
+    return 2 * total  # a multiplication and an addition
+
+
+def product_rates(precision: str, threads: int) -> dict[str, list[float]]:
+    """Several timings of each library's product, in operations a second."""
+    torch.set_num_threads(threads)
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else None)
+    products = {"torch.mm": lambda: torch.mm(left, right.T)}
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+    def rate(product: Callable[[], torch.Tensor]) -> float:
+        started = time.perf_counter()
+        product()
+        torch.get_device_module(device).synchronize()
+        return 2 * size**3 / (time.perf_counter() - started)
+
+    return {library: [rate(product) for _ in range(1 + _TIMINGS)][1:] for library, product in products.items()}

@@ -1,0 +1,109 @@
+"""Tokens a second. Each peer runs once; then snugfit and the fastest of them take turns."""
+
+import sys
+import tempfile
+from argparse import Namespace
+from statistics import median
+from typing import Any
+
+from training_operations import needed_operations, product_rates
+from training_runs import Result, RunError, describe, print_table, recipe_keys, run_driver, run_snugfit, say
+from training_settings import FASTEST, FASTEST_RECOMPUTING, Settings
+from transformers import AutoConfig
+
+import snugfit
+
+
+def measure_speed(options: Namespace) -> None:
+    keys, size = recipe_keys(options, options.data, f"train.steps={options.steps}"), options.batch_size
+    prepared = snugfit.prepare(snugfit.load_recipe(overrides=keys))
+    rows = [prepared.train[index] for index in range(min(len(prepared.train), options.steps * size))]
+    if len(rows) < options.steps * size or any(len(row) > 1 for row in rows):
+        sys.exit(f"{options.data} needs {options.steps * size} rows of one sample each. Lower --steps.")
+    steps = [[row[0] for row in rows[at : at + size]] for at in range(0, len(rows), size)]
+    lengths = [len(row[0]) for row in rows]
+    say(f"{len(rows)} rows, {sum(lengths):,} tokens, {max(lengths):,} in the longest")
+    config = AutoConfig.from_pretrained(options.model)
+    operations = sum(needed_operations(config, options.rank, samples) for samples in steps)
+
+    runs: dict[str, list[Result]] = {}
+    failures: dict[str, RunError] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        prepared.dump(folder)
+        job = {"rows": f"{folder}/train.jsonl", "steps": options.steps, "measures_memory": False}
+        for name in options.pythons:
+            try:
+                settings = _fastest_settings(options, name, job)
+                say(f"run of {name}")
+                runs[name] = run_driver(options, name, job, [settings])
+            except RunError as error:
+                failures[name] = error
+
+        rival = max(runs, key=lambda name: runs[name][0]["speed"], default=None)
+        if rival and options.recompute:
+            keys.append(f"hardware.memory={runs[rival][0]['peak']}")
+            say(f"snugfit is held to the peak of {rival}: {keys[-1]}")
+        for turn in range(options.repeats):
+            say(f"turn {turn + 1} of {options.repeats}")
+            name = rival
+            try:
+                if rival and turn:
+                    runs[rival] += run_driver(options, rival, job, [runs[rival][0]["settings"]])
+                name = "snugfit"
+                result = _run_between_rates(options, keys, operations)
+                runs.setdefault("snugfit", []).append(result)
+            except RunError as error:
+                failures[name] = error
+                break
+    _report(runs, failures, rival)
+
+
+def _fastest_settings(options: Namespace, name: str, job: dict[str, Any]) -> Settings:
+    rows = min(options.trial_rows, options.batch_size)
+    candidates = [
+        settings
+        for settings in (FASTEST_RECOMPUTING if options.recompute else FASTEST)[name]
+        if rows % settings["micro_batch"] == options.batch_size % settings["micro_batch"] == 0
+    ]
+    if len(candidates) == 1:
+        return candidates[0]
+    say(f"trial of {name}")
+    trials = run_driver(options, name, job | {"steps": 1, "batch_size": rows}, candidates)
+    return max(trials, key=lambda trial: trial["speed"])["settings"]
+
+
+def _run_between_rates(options: Namespace, keys: list[str], operations: int) -> Result:
+    """A shared machine's rate drifts, so it is measured on both sides of the run."""
+    before = product_rates(options.precision, options.threads)
+    result = run_snugfit(options, keys)
+    after = product_rates(options.precision, options.threads)
+    reached = operations / sum(result["step_seconds"])
+    rates = {library: median(before[library] + after[library]) for library in before}
+    against = ", ".join(f"{library} {rate / 1e9:.1f}" for library, rate in rates.items())
+    say(f"snugfit: {reached / 1e9:.1f} GFLOP/s on {operations / 1e12:.3f} TFLOP that are needed; {against}")
+    return result | {"shares": {library: reached / rate for library, rate in rates.items()}}
+
+
+def _report(runs: dict[str, list[Result]], failures: dict[str, RunError], rival: str | None) -> None:
+    speeds = {name: median(run["speed"] for run in results) for name, results in runs.items()}
+    rows = [
+        [
+            name,
+            f"{speeds[name]:,.0f}",
+            ", ".join(f"{run['speed']:.0f}" for run in runs[name]),
+            f"{speeds['snugfit'] / speeds[name]:.2f}" if "snugfit" in runs else "",
+            f"{max(run['peak'] for run in runs[name]) / 2**30:.2f} GiB",
+            f"{runs[name][0]['first_loss']:.5f}",
+            describe(runs[name][0]["settings"]),
+        ]
+        for name in sorted(runs, key=speeds.__getitem__, reverse=True)
+    ]
+    header = ["Trainer", "Tokens/s", "Each run", "snugfit's ratio", "Peak memory", "First loss", "Settings"]
+    print_table(header, rows, failures)
+    ours = runs.get("snugfit", [])
+    if ours and rival:
+        ratios = [f"{own['speed'] / other['speed']:.2f}" for own, other in zip(ours, runs[rival], strict=False)]
+        print(f"Ratio to {rival} in each turn: {', '.join(ratios)}")
+    for library in ours[0]["shares"] if ours else ():
+        shares = [run["shares"][library] for run in ours]
+        print(f"Share of {library}'s rate: {median(shares):.1%} ({', '.join(f'{share:.1%}' for share in shares)})")
