@@ -7,7 +7,7 @@ from tiny import FAMILIES, VOCABULARY, tiny_config, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 from snugfit.data.rendering import Renderer
-from snugfit.errors import InputError, SnugfitError
+from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.sampling import local
 from snugfit.sampling.local import LocalSampler
 from snugfit.sampling.sampler import Settings
@@ -163,6 +163,16 @@ def test_the_batch_shrinks_when_memory_runs_out(hasty):
     expected = [answer.ids for answer in LocalSampler(model, hasty).sample(PROMPTS, Settings(6, 1.0))]
     model.lm_head.register_forward_hook(small_card)
     assert [answer.ids for answer in LocalSampler(model, hasty).sample(PROMPTS, Settings(6, 1.0))] == expected
+
+
+def test_one_answer_that_runs_out_of_memory_does_not_fit(renderer):
+    def no_room(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = build()
+    model.lm_head.register_forward_hook(no_room)
+    with pytest.raises(DoesNotFitError, match="fewer tokens"):
+        LocalSampler(model, renderer).complete("def add", Settings())
 
 
 def test_a_broken_model_is_reported(renderer):

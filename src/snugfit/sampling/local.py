@@ -63,9 +63,11 @@ class LocalSampler:
         settings: Settings,
         seeds: Sequence[int] | None = None,
         limits: Sequence[int] | None = None,
+        on_text: OnText | None = None,
     ) -> Iterator[tuple[int, Generation]]:
-        """`limits` replace the settings' most new tokens, prompt by prompt."""
-        seeds = self._new_seeds(len(prompts)) if seeds is None else seeds
+        """`limits` replace the settings' most new tokens, prompt by prompt. `on_text` is for a single prompt."""
+        if seeds is None:
+            seeds = torch.randint(2**62, (len(prompts),), generator=self.generator).tolist()
         limits = limits or [settings.max_new_tokens] * len(prompts)
         ids = [self._ids_of(prompt) for prompt in prompts]
         # Like lengths waste little padding, and the longest first meet any shortage of memory at once.
@@ -74,7 +76,7 @@ class LocalSampler:
             batch = waiting[: self.batch_size]
             try:
                 answers = [self._start(prompts[index], ids[index], limits[index], seeds[index]) for index in batch]
-                for row, generation in self._run(answers, settings):
+                for row, generation in self._run(answers, settings, on_text):
                     waiting.remove(batch[row])
                     yield batch[row], generation
             except (RuntimeError, MemoryError) as error:
@@ -88,12 +90,7 @@ class LocalSampler:
     def complete(
         self, prompt: Prompt, settings: Settings, seed: int | None = None, on_text: OnText | None = None
     ) -> Generation:
-        seed = self._new_seeds(1)[0] if seed is None else seed
-        answer = self._start(prompt, self._ids_of(prompt), settings.max_new_tokens, seed)
-        return dict(self._run([answer], settings, on_text))[0]
-
-    def _new_seeds(self, count: int) -> list[int]:
-        return torch.randint(2**62, (count,), generator=self.generator).tolist()
+        return dict(self.as_finished([prompt], settings, None if seed is None else [seed], on_text=on_text))[0]
 
     def _ids_of(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, Gap):
@@ -120,7 +117,7 @@ class LocalSampler:
 
     @torch.no_grad()
     def _run(
-        self, answers: list[_Answer], settings: Settings, on_text: OnText | None = None
+        self, answers: list[_Answer], settings: Settings, on_text: OnText | None
     ) -> Iterator[tuple[int, Generation]]:
         began = time.perf_counter()
         finished: set[int] = set()
