@@ -15,8 +15,8 @@ import snugfit
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Each may import those before it. The two modules that hand a plan to the loop stand apart from the rest of training.
-LAYERS = "errors console files extras recipe runs tasks data model sampling objectives evaluating exporting reporting"
-LAYERS += " training planning training.preflight training.job launching cli __main__"
+LAYERS = "errors console files signals text extras recipe runs tasks data model sampling objectives"
+LAYERS += " evaluating exporting reporting training planning training.preflight training.job launching cli __main__"
 
 
 def layer_of(module):

@@ -1,6 +1,5 @@
 """YAML 1.2, in which `1e-4` is a number and a repeated key is an error."""
 
-import codecs
 import io
 import re
 from pathlib import Path
@@ -11,20 +10,17 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from snugfit.errors import InputError
+from snugfit.text import decode_file
 
 
 def read_yaml(path: Path) -> Any:
     try:
         content = path.read_bytes()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse_yaml(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path, or write a recipe with `snugfit init`.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Give the path of a YAML file.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return parse_yaml(decode_file(path, content), str(path))
 
 
 def parse_yaml(text: str, place: str) -> Any:

@@ -16,6 +16,7 @@ from snugfit.reporting import answers, facts
 from snugfit.reporting.charts import charts_of
 from snugfit.reporting.reading import read
 from snugfit.reporting.run import Run, read_runs
+from snugfit.text import without_surrogates
 
 _ASSETS = Path(__file__).with_name("assets")
 
@@ -31,8 +32,7 @@ def write_page(runs: Sequence[Run], out: Path | None) -> Path:
         path /= "report.html"
     if path.suffix.lower() not in {".html", ".htm"}:
         raise InputError(f"{path} is neither a folder nor a name that ends in .html. Choose another --out.")
-    # A model's output may hold half of a surrogate pair, which UTF-8 cannot write.
-    page = _render(runs).encode(errors="replace").decode()
+    page = without_surrogates(_render(runs))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, page)

@@ -15,6 +15,7 @@ from snugfit.tasks.extraction import extract_code
 from snugfit.tasks.sandbox import MIB, Limits, Outcome, Sandbox, gpu_devices
 from snugfit.tasks.source import parse
 from snugfit.tasks.task import Kernel, Stdio, Task, Tests, Verdict
+from snugfit.text import without_surrogates
 
 MOST_FEEDBACK = 2000
 _FAILURES_SHOWN = 2
@@ -72,8 +73,7 @@ class Grader:
                 verdict = self._run_kernel(job, task.check)
         except OSError as error:
             verdict = Verdict("grader_error", f"The sandbox could not run: {error}")
-        # A lone surrogate in an error's text could not be printed or tokenized.
-        return replace(verdict, feedback=verdict.feedback[:MOST_FEEDBACK].encode(errors="replace").decode())
+        return replace(verdict, feedback=without_surrogates(verdict.feedback[:MOST_FEEDBACK]))
 
     def _limits(self, limits: Limits) -> Limits:
         return replace(limits, seconds=self._timeout or limits.seconds)

@@ -13,6 +13,7 @@ from snugfit.errors import InputError
 from snugfit.tasks.functions import failure, load_function, result_of
 from snugfit.tasks.grading import MOST_FEEDBACK, Grader
 from snugfit.tasks.loading import task_from
+from snugfit.text import without_surrogates
 
 # The reward, or None where there is no verdict, and the feedback.
 Score = tuple[float | None, str]
@@ -109,7 +110,7 @@ class RewardFunction:
                 f"{self._location} returned {result!r:.200} for one answer. Return a finite number, a number and its "
                 "feedback, or None to leave the answer out."
             )
-        text = str(feedback or "")[:MOST_FEEDBACK].encode(errors="replace").decode()
+        text = without_surrogates(str(feedback or "")[:MOST_FEEDBACK])
         return None if score is None else float(score), text
 
 

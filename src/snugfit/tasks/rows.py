@@ -1,6 +1,5 @@
 """Reading the rows of task and sample files, each with the place that an error should name."""
 
-import codecs
 import gzip
 import json
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.extras import require
+from snugfit.text import decode_file
 
 Row = dict[str, Any]
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -42,7 +42,7 @@ def read_hub_rows(repo: str, config: str | None, split: str | None) -> list[tupl
 
 
 def read_text(path: Path) -> str:
-    return _decode(path, _read_bytes(path))
+    return decode_file(path, _read_bytes(path))
 
 
 def id_text(value: Any, place: str) -> str:
@@ -59,7 +59,7 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
     if content.startswith(b"PAR1"):
         yield from _numbered(path, _parquet_rows(path, content))
         return
-    text = _decode(path, content)
+    text = decode_file(path, content)
     decoder, position, line, counted = json.JSONDecoder(), 0, 1, 0
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, position), position
@@ -92,11 +92,3 @@ def _read_bytes(path: Path) -> bytes:
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path} cannot be read: {reason}. Check the path, and that the file is whole.") from None
-
-
-def _decode(path: Path, content: bytes) -> str:
-    try:
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None

@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.errors import InputError
 from snugfit.tasks.functions import load_function, result_of
 from snugfit.tasks.grading import Grader
+from snugfit.text import without_surrogates
 
 _MOST_OUTPUT = 4000  # characters
 
@@ -48,7 +49,7 @@ class Toolbox:
             text = f"Error: {type(error).__name__}: {error}"
         if len(text) > _MOST_OUTPUT:
             text = f"{text[: _MOST_OUTPUT // 2]}\n[...]\n{text[-_MOST_OUTPUT // 2 :]}"
-        return text.encode(errors="replace").decode()
+        return without_surrogates(text)
 
 
 def _python_as_shown(code: str) -> None:
