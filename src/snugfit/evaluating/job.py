@@ -7,9 +7,7 @@ import math
 import os
 import re
 import signal
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -23,6 +21,7 @@ from snugfit.evaluating.scoring import grade_all
 from snugfit.files import write_json
 from snugfit.sampling.client import Client, is_served
 from snugfit.sampling.sampler import Settings
+from snugfit.signals import interrupted_by
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.loading import load_tasks, name_of
 from snugfit.tasks.task import Task
@@ -86,7 +85,7 @@ def evaluate(
     )
 
     sides = []
-    with _interrupted_by_sigterm(), Grader(timeout) as grader:
+    with interrupted_by([signal.SIGTERM]), Grader(timeout) as grader:
         for file in [own_file, rival_file] if against else [own_file]:
             if file:
                 ids = {task.task_id for task in chosen}
@@ -212,15 +211,3 @@ def _identity(client: Client) -> list[object]:
         else:
             identity.append(place)
     return identity
-
-
-@contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -2,10 +2,8 @@
 
 import os
 import re
-import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,10 +22,11 @@ from snugfit.launching.rental import Provider, Rental
 from snugfit.planning.wording import describe
 from snugfit.recipe import Recipe
 from snugfit.recipe.units import format_duration
+from snugfit.signals import interrupted_by
 from snugfit.training.stopping import stop_signals
 
 PLACES = (*notebook.CARDS, "runpod", "modal", "skypilot")
-_ERRORS = {kind.exit_code: kind for kind in (InputError, DoesNotFitError)}
+_ERRORS = {kind.exit_code: kind for kind in (InputError, DoesNotFitError, StoppedError)}
 
 
 @dataclass(frozen=True)
@@ -117,9 +116,7 @@ def _rent(
         provider.check_installed()
         rental.check_output(recipe, name)
     secrets = _secrets(recipe) if agree else {}
-    with ExitStack() as stack:
-        if not agree:
-            stack.enter_context(_offline())
+    with nullcontext() if agree else _offline():
         plan = rental.plan_for(recipe, provider)
     job = rental.write_rental(_folder(recipe, on, out), name, inputs, git, plan, provider)
     definitions = provider.define(job)
@@ -140,12 +137,13 @@ def _rent(
         f"The checkpoints stay at {provider.place}, which bills for them until you run: {provider.how_to_delete(job)}"
     )
     try:
-        with _signals_interrupt(), rental.arriving(recipe, job) as folder:
+        # So that `kill` and a closed terminal release the machine, as Ctrl-C does.
+        with interrupted_by(stop_signals()), rental.arriving(recipe, job) as folder:
             outcome = provider.run(job, secrets, folder)
     except KeyboardInterrupt:
         raise StoppedError(f"Interrupted. The same command goes on from the last checkpoint. {tidy}") from None
     if error := outcome.get("error"):
-        kind = StoppedError if error["code"] == StoppedError.exit_code else _ERRORS.get(error["code"], SnugfitError)
+        kind = _ERRORS.get(error["code"], SnugfitError)
         raise kind(f"On {provider.place}: {error['message']} {tidy}")
     result = outcome["result"] and str(Path(recipe.output, Path(outcome["result"]).name))
     trained = outcome | {"output": recipe.output, "result": result}
@@ -193,15 +191,3 @@ def _offline() -> Iterator[None]:
         raise InputError(f"A dry run downloads nothing: run `snugfit plan` on the recipe first. {error}") from None
     finally:
         constants.HF_HUB_OFFLINE = before
-
-
-@contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    """So that `kill` and a closed terminal release the machine, as Ctrl-C does."""
-    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,0 +1,18 @@
+"""Treating signals as Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def interrupted_by(signals: Iterable[signal.Signals]) -> Iterator[None]:
+    """Each raises KeyboardInterrupt, so that the block cleans up. Only the main thread can handle signals."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, signal.default_int_handler) for number in signals if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
