@@ -47,10 +47,8 @@ def path_keys(recipe: Recipe) -> set[str]:
 def build_recipe(tree: Any, file: Path | None, overrides: Overrides = ()) -> Recipe:
     """Check the content of `file`, which anchors its relative paths and is named in errors."""
     folder = file.parent if file else Path()
-    values = _file_values(tree, str(file), folder)
-    given = read_overrides(overrides)
-    if given.keys() & _RUN_LENGTHS:
-        values = {key: value for key, value in values.items() if key not in _RUN_LENGTHS}
+    written, given = _file_values(tree, str(file), folder), read_overrides(overrides)
+    values = not_overridden(written, given)
     places = dict.fromkeys(values, str(file)) | dict.fromkeys(given, _OVERRIDE)
     for key, value in given.items():
         values[key] = value
@@ -74,6 +72,12 @@ def read_overrides(overrides: Overrides) -> dict[str, Any]:
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     return {key: _anchor(key, value, Path()) for pair in pairs for key, value in _flatten(*pair, _OVERRIDE)}
+
+
+def not_overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run has one length, so an override of the epochs, the steps or the tokens replaces all three."""
+    replaced = given.keys() | (_RUN_LENGTHS if given.keys() & _RUN_LENGTHS else set())
+    return {key: value for key, value in values.items() if key not in replaced}
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def batch(config: Config) -> None:
         if factor is not None and (factor < 1 or factor % 1):
             raise InputError(f"{config.file}: `{config.key(meaning)}` is {factor}. It must be a whole number from 1.")
     rows, steps, devices = (factor or 1 for factor in factors.values())
-    if devices and config.key("devices"):
+    if config.key("devices"):
         config.set("hardware.count", devices, "devices")
     whole = config.number("global_batch")
     if whole and (not factors["micro_batch"] or whole == rows * steps * devices or not factors["devices"]):

@@ -2,7 +2,6 @@
 
 import glob
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from snugfit.errors import InputError
 from snugfit.recipe.importing import datasets, settings
 from snugfit.recipe.importing.config import Config, Verdict, known_name, leaves, read_config
 from snugfit.recipe.importing.names import SAME
-from snugfit.recipe.loading import PATH_KEYS, Overrides, build_recipe, nest, read_overrides
+from snugfit.recipe.loading import PATH_KEYS, Overrides, build_recipe, nest, not_overridden, read_overrides
 from snugfit.recipe.schema import KEYS, Recipe
 
 _RULES = (
@@ -28,7 +27,6 @@ _RULES = (
 )
 _OUR_NAMES = {key.rpartition(".")[2] for key in KEYS}
 _ONLY_OURS = ("data.train", "data.prompt", "data.completion", "tuning.", "objective.", "train.", "fit.", "log.")
-_RUN_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
 
 
 @dataclass(frozen=True)
@@ -86,8 +84,7 @@ def _translate(tree: dict[Any, Any], file: Path, overrides: Overrides) -> Transl
         rule(config)
 
     given = read_overrides(overrides)
-    replaced = given.keys() | (_RUN_LENGTHS if given.keys() & _RUN_LENGTHS else set())
-    values = {key: value for key, value in config.values.items() if key not in replaced}
+    values = not_overridden(config.values, given)
     for split in ("validation", "test"):
         name = values.get(f"data.{split}")
         if "data.train" in given and isinstance(name, str) and _is_missing(name):
@@ -107,4 +104,4 @@ def _checked(values: dict[str, Any], config: Config) -> dict[str, Any]:
     except InputError as error:
         origins = [f"`{ours}` comes from `{key}`." for ours, key in config.sources.items() if f"`{ours}`" in str(error)]
         raise InputError(" ".join([str(error), *origins])) from None
-    return {key: reduce(getattr, key.split("."), recipe) if key in PATH_KEYS else values[key] for key in values}
+    return {key: recipe.get(key) if key in PATH_KEYS else values[key] for key in values}
