@@ -1,6 +1,7 @@
 """The run folder, and finding the weights behind a name that the user gave."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,12 +64,17 @@ class RunFolder:
 
 
 def whole_lines(path: Path) -> list[dict[str, Any]]:
-    """Of a JSONL file, if it is there. A run that was killed may have left half a line."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+    """Of a JSONL file, if it is there."""
+    return json_objects(path.read_bytes().splitlines()) if path.is_file() else []
+
+
+def json_objects(lines: Iterable[bytes]) -> list[dict[str, Any]]:
+    """Other lines are left out: a run that was killed may have left half a line."""
+    values = []
+    for line in lines:
         with suppress(ValueError):
-            lines.append(json.loads(text))
-    return lines
+            values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,14 @@
 """What is known about a model's making, and the model card that tells it."""
 
-import io
 import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
-from ruamel.yaml import YAML
 
 from snugfit.recipe.loading import PATH_KEYS
+from snugfit.recipe.yaml_text import dump_yaml
 from snugfit.runs import ModelSource, RunFolder, read_json_object
 
 # These say where and on what a run was made, not what it learnt.
@@ -96,8 +95,7 @@ def model_card(repo: str, facts: dict[str, Any]) -> str:
     parts += _table("Training", ("Measure", "First", "Last"), measured)
     parts += _table("Data", ("Stage", "Rows"), list(facts.get("counts", {}).items()))
     if recipe := facts.get("recipe"):
-        YAML().dump(recipe, text := io.StringIO())
-        parts += ["## Recipe", _fenced("yaml", text.getvalue().strip())]
+        parts += ["## Recipe", _fenced("yaml", dump_yaml(recipe).strip())]
     return "\n\n".join(parts) + "\n"
 
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
 from snugfit.errors import InputError
+from snugfit.files import write_json
 from snugfit.runs import read_json_object
 
 BLOCK_ELEMENTS = 2**21
@@ -139,7 +140,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         _write_shard(folder / file_name, shard)
         places |= dict.fromkeys(shard, file_name)
     index = {"metadata": {"total_size": size_of(checkpoint)}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / "model.safetensors.index.json", index)
 
 
 def size_of(checkpoint: Checkpoint) -> int:

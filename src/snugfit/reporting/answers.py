@@ -1,7 +1,5 @@
 """What the model wrote: answers before and after training, and rollouts. A page has room for a few of each."""
 
-import json
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -9,7 +7,7 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.reporting.run import Run
-from snugfit.runs import RunFolder, read_json_object
+from snugfit.runs import RunFolder, json_objects, read_json_object, whole_lines
 
 _SHOWN = 6
 _LONGEST_TEXT = 4000
@@ -63,7 +61,7 @@ def rollouts_of(run: Run) -> list[Example]:
         file.seek(max(0, size - 2**21))
         lines += file.read().split(b"\n")[-2:]
     by_step = {}
-    for row in _rows(lines):
+    for row in json_objects(lines):
         with suppress(KeyError, TypeError):
             by_step[int(row["step"])] = _rollout(row)
     return [by_step[step] for step in sorted(by_step, reverse=True)]
@@ -125,16 +123,8 @@ def _evaluated(summary: dict[str, Any], folder: Path) -> Score:
 
 def _answers(file: Path) -> dict[str, str]:
     """Each task's first answer."""
-    rows = _rows(file.read_bytes().splitlines()) if file.is_file() else []
+    rows = whole_lines(file)
     return {row["task_id"]: row.get("completion", "") for row in rows if "task_id" in row and not row.get("sample")}
-
-
-def _rows(lines: Iterable[bytes]) -> list[dict[str, Any]]:
-    rows = []
-    for line in lines:
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict)]
 
 
 def _cut(text: str | None) -> str:
