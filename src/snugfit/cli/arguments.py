@@ -18,6 +18,13 @@ RecipeWords = Annotated[
     list[str] | None,
     typer.Argument(metavar="[RECIPE] [key=value]...", help="A recipe file, and overrides of its keys."),
 ]
+MODEL_HELP = "A run folder, a model folder, a hub id, ollama:NAME, or openai:NAME with --base-url."
+BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="The server of an openai: or ollama: model.")]
+MaxNewTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Go on from the text as it is, without the chat template.")]
+System = Annotated[str | None, typer.Option(help="A system prompt. A run's default is the one it was trained with.")]
+TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this probability.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")]
 
 
 def split_words(words: list[str] | None) -> tuple[Path | None, list[str]]:

@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result
-from snugfit.cli.generate import MODEL_HELP, BaseUrl, MaxNewTokens, Raw, System, TopP, TrustRemoteCode
+from snugfit.cli.arguments import (
+    MODEL_HELP,
+    BaseUrl,
+    JsonFlag,
+    MaxNewTokens,
+    Raw,
+    Result,
+    System,
+    TopP,
+    TrustRemoteCode,
+)
 
 if TYPE_CHECKING:
     from snugfit.evaluating.results import Evaluation

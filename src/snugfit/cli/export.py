@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result
+from snugfit.cli.arguments import JsonFlag, Result, TrustRemoteCode
 
 if TYPE_CHECKING:
     from snugfit.exporting.verifying import Verification
@@ -19,7 +19,7 @@ def export(
         str, typer.Option(help="f32, bf16 or f16; for gguf and ollama also q8_0, q4_k_m and other types of llama.cpp.")
     ] = "auto",
     verify: Annotated[bool, typer.Option(help="Read the export back and compare it with the trained model.")] = True,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model's code run.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
     as_json: JsonFlag = False,
 ) -> Result:
     """Write a model that others can load, and verify it."""

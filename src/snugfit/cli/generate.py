@@ -5,21 +5,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result
+from snugfit.cli.arguments import (
+    MODEL_HELP,
+    BaseUrl,
+    JsonFlag,
+    MaxNewTokens,
+    Raw,
+    Result,
+    System,
+    TopP,
+    TrustRemoteCode,
+)
 from snugfit.console import note, warn
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
     from snugfit.sampling.client import Client
     from snugfit.sampling.sampler import Generation
-
-MODEL_HELP = "A run folder, a model folder, a hub id, ollama:NAME, or openai:NAME with --base-url."
-BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="The server of an openai: or ollama: model.")]
-MaxNewTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
-Raw = Annotated[bool, typer.Option("--raw", help="Go on from the text as it is, without the chat template.")]
-System = Annotated[str | None, typer.Option(help="A system prompt. A run's default is the one it was trained with.")]
-TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this probability.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")]
 
 
 def generate(
