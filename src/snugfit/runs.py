@@ -1,6 +1,7 @@
 """The run folder, and finding the weights behind a name that the user gave."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,12 +64,17 @@ class RunFolder:
 
 
 def whole_lines(path: Path) -> list[dict[str, Any]]:
-    """Of a JSONL file, if it is there. A run that was killed may have left half a line."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+    """Of a JSONL file, if it is there."""
+    return json_objects(path.read_bytes().splitlines()) if path.is_file() else []
+
+
+def json_objects(lines: Iterable[bytes]) -> list[dict[str, Any]]:
+    """Other lines are left out: a run that was killed may have left half a line."""
+    values = []
+    for line in lines:
         with suppress(ValueError):
-            lines.append(json.loads(text))
-    return lines
+            values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]
 
 
 @dataclass(frozen=True)
@@ -90,8 +96,9 @@ def find_model(name: str | Path, *, trust_remote_code: bool = False) -> ModelSou
     path = Path(name).expanduser()
     if RunFolder(path).exists():
         return _trained_in(RunFolder(path), None, trust_remote_code)
-    if (path / "adapter").is_dir() and RunFolder(path.parent.parent).exists():  # a checkpoint
-        return _trained_in(RunFolder(path.parent.parent), path / "adapter", trust_remote_code)
+    checkpoint = path.parent if path.name == "adapter" and path.parent.parent.name == "checkpoints" else path
+    if (checkpoint / "adapter").is_dir() and (run := RunFolder(checkpoint.parent.parent)).exists():
+        return _trained_in(run, checkpoint / "adapter", trust_remote_code)
     if path.is_dir() and path.name in {"adapter", "model"} and RunFolder(path.parent).exists():
         return _trained_in(RunFolder(path.parent), None, trust_remote_code)
     if (path / "adapter_config.json").is_file():

@@ -7,7 +7,7 @@ from tiny import FAMILIES, VOCABULARY, tiny_config, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 from snugfit.data.rendering import Renderer
-from snugfit.errors import InputError, SnugfitError
+from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.sampling import local
 from snugfit.sampling.local import LocalSampler
 from snugfit.sampling.sampler import Settings
@@ -148,6 +148,12 @@ def test_answers_end_with_the_context(renderer):
         sampler.sample([[5] * 26], Settings())
 
 
+def test_rope_scaling_lengthens_the_context(renderer):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 16}
+    sampler = LocalSampler(build(max_position_embeddings=16, rope_parameters=yarn), renderer)
+    assert len(sampler.complete(PROMPTS[0], Settings(20)).ids) == 32 - len(PROMPTS[0])
+
+
 def test_the_batch_shrinks_when_memory_runs_out(hasty):
     def small_card(_, __, logits):
         if len(logits) > 2:
@@ -157,6 +163,16 @@ def test_the_batch_shrinks_when_memory_runs_out(hasty):
     expected = [answer.ids for answer in LocalSampler(model, hasty).sample(PROMPTS, Settings(6, 1.0))]
     model.lm_head.register_forward_hook(small_card)
     assert [answer.ids for answer in LocalSampler(model, hasty).sample(PROMPTS, Settings(6, 1.0))] == expected
+
+
+def test_one_answer_that_runs_out_of_memory_does_not_fit(renderer):
+    def no_room(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = build()
+    model.lm_head.register_forward_hook(no_room)
+    with pytest.raises(DoesNotFitError, match="fewer tokens"):
+        LocalSampler(model, renderer).complete("def add", Settings())
 
 
 def test_a_broken_model_is_reported(renderer):

@@ -42,6 +42,9 @@ def objective(config: Config) -> None:
     elif config.is_on("objective"):
         # Any other objective is refused with the recipe: training on its data in another way would mislead.
         config.set("objective.name", "sft" if name == "pt" else name, "objective")
+    if name == "grpo" and "data.max_completion_length" in config.values:  # there it limits the sampling
+        most = config.values.pop("data.max_completion_length")
+        config.set("objective.max_new_tokens", most, "data.max_completion_length")
     if name in {"dpo", "grpo"} and config.key("beta"):
         config.set("objective.beta", config.number("beta"), "beta")
     else:
@@ -94,7 +97,7 @@ def batch(config: Config) -> None:
         if factor is not None and (factor < 1 or factor % 1):
             raise InputError(f"{config.file}: `{config.key(meaning)}` is {factor}. It must be a whole number from 1.")
     rows, steps, devices = (factor or 1 for factor in factors.values())
-    if devices and config.key("devices"):
+    if config.key("devices"):
         config.set("hardware.count", devices, "devices")
     whole = config.number("global_batch")
     if whole and (not factors["micro_batch"] or whole == rows * steps * devices or not factors["devices"]):
