@@ -53,7 +53,7 @@ def make_learner(folder, method="lora", *, precision="fp32", device="cpu", tunin
             if weight.requires_grad:
                 weight.data.copy_(0.05 * torch.randn(weight.shape, generator=generator))
     settings = Settings(method, precision, **({"micro_batch_tokens": 4096, "recompute_layers": 0} | fit))
-    policy = make_policy(model, types, torch.device(device))
+    policy = make_policy(model, types, torch.device(device), compiled=settings.compile)
     return Learner(
         Sft(policy, Objective()), Train(**({"max_grad_norm": 0} | (train or {}))), settings, Ranks(policy.device)
     )

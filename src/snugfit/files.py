@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        # safetensors makes its files readable by their owner alone, whatever the umask.
+        for file in partial.rglob("*.safetensors"):
+            with suppress(OSError):  # some drives have no permissions
+                file.chmod(partial.stat().st_mode & 0o666)
         replaced = path.with_name(f".{path.name}.replaced")
         if path.exists():
             shutil.rmtree(replaced, ignore_errors=True)

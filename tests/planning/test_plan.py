@@ -49,6 +49,19 @@ def test_no_more_layers_are_recomputed_than_memory_demands():
     assert offers(fewer)[0][1] == "fit.recompute_layers=auto"
 
 
+def test_spans_are_for_when_the_inputs_fit_neither_on_the_card_nor_on_the_host():
+    keys = f"{CODER} hardware.gpu=t4 tuning.method=qlora data.max_length=24576"
+    offloaded, spanned = plan(keys), plan(f"{keys} hardware.host_memory=5GiB")
+    assert (offloaded.settings["offload"], offloaded.settings["recompute_span"]) == (True, 1)
+    assert spanned.fits and not spanned.settings["offload"] and spanned.settings["recompute_span"] > 1
+    assert spanned.tokens_per_second < 0.95 * offloaded.tokens_per_second
+
+
+def test_a_plan_says_when_the_recipe_overrules_the_size_given(tiny, capsys):
+    assert plan(f"{tiny} train.steps=2 hardware.gpu=t4", rows=1000).steps == 2
+    assert "train.steps decides how long the run is, whatever --rows says" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [

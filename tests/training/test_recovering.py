@@ -12,6 +12,8 @@ from oracle import gap
 from runs import checkpoints, flat, job, losses, record, steps, train, weights
 
 from snugfit.training import job as training
+from snugfit.training.memory import leaner
+from snugfit.training.settings import Settings
 
 KEYS = ["train.steps=3", "fit.micro_batch_tokens=64", "fit.recompute_layers=0"]
 
@@ -51,6 +53,14 @@ def test_a_step_that_runs_out_of_memory_is_redone_with_leaner_settings(kind, tin
     assert losses() == pytest.approx(losses("roomy"), rel=1e-5)
     assert [line["grad_norm"] for line in steps()] == pytest.approx([s["grad_norm"] for s in steps("roomy")], rel=1e-5)
     assert gap(flat(weights()), flat(weights("roomy"))) < 1e-5
+
+
+@pytest.mark.parametrize(("can_offload", "offload", "span"), [(True, True, 1), (False, False, 5)])
+def test_the_last_saving_is_in_the_inputs_of_recomputed_layers(can_offload, offload, span):
+    settings = Settings("lora", "fp32", 4096, 0)
+    while leanest := leaner(settings, 1000, 30, can_offload):
+        settings = leanest
+    assert (settings.recompute_layers, settings.offload, settings.recompute_span) == (30, offload, span)
 
 
 def test_with_nothing_leaner_left_the_run_is_saved(tiny_model, cli, shortage, unplanned):

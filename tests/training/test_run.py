@@ -112,6 +112,13 @@ def test_each_learning_setting_has_an_effect_and_learns(keys, tiny_model):
     assert losses() != losses("usual")
 
 
+def test_a_span_changes_no_loss_and_the_result_is_as_readable_as_its_neighbours(tiny_model, unplanned):
+    train(tiny_model, output="usual")
+    train(tiny_model, "fit.recompute_layers=2", "fit.recompute_span=2")
+    assert record()["fit"]["recompute_span"] == 2 and losses() == pytest.approx(losses("usual"), rel=1e-5)
+    assert len({file.stat().st_mode for file in Path("run/adapter").iterdir()}) == 1
+
+
 def test_speed_settings_change_neither_the_mask_nor_the_loss(tiny_model):
     train(tiny_model, output="usual")
     train(
@@ -204,7 +211,7 @@ def test_tasks_are_scored_before_during_and_after(tiny_model):
         ("fit.offload=true fit.recompute_layers=none", "fit.offload"),
         ("tuning.method=qlora fit.sharding=shard", "cannot be sharded"),
         ("tuning.adapter=.", "not a LoRA adapter"),
-        ("fit.compile=true", "fit.compile=true is not supported"),
+        ("fit.recompute_span=2 fit.offload=true", "fit.recompute_span"),
     ],
 )
 def test_what_cannot_work_is_refused_and_leaves_no_run(keys, words, tiny_model, cli):

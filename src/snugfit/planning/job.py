@@ -158,7 +158,10 @@ def _workload(recipe: Recipe, rows: int | None, tokens: int | None, has_tokenize
         if has_tokenizer:
             data = prepare(recipe)
             return Workload(recipe, Rows.of(data.train), Rows.of(data.validation))
-        warn("The data cannot be measured without the model's tokenizer.")
+        warn(f"The data cannot be measured without the model's tokenizer, so each row counts as {length:,} tokens.")
+    if (rows or tokens) and (recipe.train.steps or recipe.train.tokens):
+        key, option = "steps" if recipe.train.steps else "tokens", "rows" if rows else "tokens"
+        warn(f"train.{key} decides how long the run is, whatever --{option} says. For whole epochs: train.{key}=null.")
     if tokens:
         rows = math.ceil(tokens / length)
     elif not rows and (recipe.train.steps or recipe.train.tokens):

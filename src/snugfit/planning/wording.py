@@ -72,13 +72,13 @@ def _bar(plan: Plan) -> str:
 
 def _settings(plan: Plan) -> str:
     settings = plan.run_settings()
-    budget, span = settings.micro_batch_tokens, settings.recompute_span
+    budget = settings.micro_batch_tokens
     parts = [
         _METHODS[settings.method],
         settings.precision,
         "one row a pass" if budget == 1 else f"{budget:,} tokens a pass",
-        f"{settings.recompute_layers} of {plan.layers} layers recomputed"
-        + (f" in spans of {span}" if span > 1 else ""),
+        f"{settings.recompute_layers} of {plan.layers} layers recomputed",
+        f"in spans of {settings.recompute_span}" if settings.recompute_span > 1 else "",
         f"{settings.sampling_batch} responses sampled at once" if settings.sampling_batch else "",
         "compiled" if settings.compile else "",
         "activations offloaded" if settings.offload else "",
@@ -93,11 +93,13 @@ def _work(plan: Plan) -> str:
 
 
 def _between(seconds: Range) -> str:
-    return f"{format_duration(seconds.low)} to {format_duration(seconds.high)}"
+    return " to ".join(dict.fromkeys(map(format_duration, (seconds.low, seconds.high))))
 
 
 def _cost(plan: Plan) -> str | None:
     if plan.cost is None:
         return None
     source = f" ({plan.price_source})" if plan.price_source else ""
+    if plan.cost.high < 0.01:
+        return f"under a cent{source}"
     return f"${plan.cost.low:,.2f} to ${plan.cost.high:,.2f}{source}"

@@ -24,6 +24,7 @@ from snugfit.recipe import Recipe, RecipeSource, as_recipe
 from snugfit.recipe.units import format_duration, format_size
 from snugfit.recipe.yaml_text import dump_yaml
 from snugfit.runs import RunFolder
+from snugfit.sampling.context import context_length
 from snugfit.training import checkpoints, preflight, resuming, spawning
 from snugfit.training.batches import Batches
 from snugfit.training.building import build_learner, save_trained
@@ -213,7 +214,7 @@ def _dry_run(recipe: Recipe, plan: Plan, samples: Sequence[Sample], ranks: Ranks
     learner, cap = _load(recipe, plan, ranks)
     for layer in learner.policy.layers:
         layer.register_forward_pre_hook(lambda *_: cap.check())
-    if context := getattr(learner.policy.core.config.get_text_config(), "max_position_embeddings", None):
+    if context := context_length(learner.policy.core.config):
         samples = [within(sample, context) if isinstance(sample, Attempt) else sample for sample in samples]
     try:
         learner.update(learning_rate=0.0)  # the optimizer's state is there in every step but the first

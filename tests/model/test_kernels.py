@@ -1,0 +1,69 @@
+"""Compiled work and oneDNN's products give the plain loop's gradient."""
+
+import shutil
+
+import pytest
+import torch
+from oracle import gap, gradients, make_learner, plain_gradients, random_ids, related_samples, sample, stock_twin
+from runs import job, record
+from tiny import save_tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from snugfit.model import kernels
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("is_slow", [True, False])
+@pytest.mark.parametrize(("family", "method"), [("qwen2", "lora"), ("gpt2", "lora"), ("qwen2", "full")])
+def test_onednn_multiplies_where_the_blas_is_slow(family, method, is_slow, monkeypatch, tmp_path):
+    monkeypatch.setattr(kernels, "has_slow_blas", lambda: is_slow)
+    monkeypatch.setattr(kernels, "_SMALLEST_FOR_ONEDNN", 1)
+    folder = save_tiny_model(tmp_path / "model", family)
+    learner, samples = make_learner(folder, method), related_samples()
+    with Operations() as seen:
+        learner.compute_gradients(samples)
+    assert ("_linear_pointwise" in seen.names) == is_slow
+    expected = plain_gradients(stock_twin(learner, folder, tmp_path / "adapter"), samples)[1]
+    assert gap(gradients(learner.policy.model), expected) < 1e-5
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiling_happens_once_for_all_lengths(device, tiny_model, tmp_path):
+    learner = make_learner(tiny_model, device=device, compile=True, recompute_layers=1)
+    twin, graphs = stock_twin(learner, tiny_model, tmp_path), []
+    for samples in (related_samples(), [sample(random_ids(300), 40)], [sample(random_ids(30), 9)]):
+        learner.compute_gradients(samples)
+        assert gap(gradients(learner.policy.model), plain_gradients(twin, samples)[1]) < 1e-5
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert 0 < graphs[0] == graphs[-1]
+
+
+def test_the_recipe_asks_for_compiling(tiny_model, cli, monkeypatch):
+    compiled = set()
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(kernels, "_compile", lambda function: compiled.add(function.__name__) or function)
+    assert cli("train", *job(tiny_model, "train.steps=1", "fit.compile=true")).code == 0
+    assert record()["fit"]["compile"] and compiled >= {"rms_norm", "gated_backward", "rotated"}
+
+
+def test_compiling_is_refused_without_a_compiler_or_anything_to_compile(
+    tiny_model, cli, monkeypatch, tmp_path, unplanned
+):
+    def no_compiler(_function):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch, "compile", no_compiler)
+    for model, words in ((tiny_model, "No working C++"), (save_tiny_model(tmp_path / "gpt2", "gpt2"), "has none")):
+        outcome = cli("train", *job(model, "fit.compile=true"))
+        assert outcome.code == 2 and words in outcome.err
