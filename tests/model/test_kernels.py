@@ -27,9 +27,8 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize(("family", "method"), [("qwen2", "lora"), ("gpt2", "lora"), ("qwen2", "full")])
 def test_onednn_multiplies_where_the_blas_is_slow(family, method, is_slow, monkeypatch, tmp_path):
     monkeypatch.setattr(kernels, "has_slow_blas", lambda: is_slow)
-    monkeypatch.setattr(kernels, "_SMALLEST_FOR_ONEDNN", 1)
     folder = save_tiny_model(tmp_path / "model", family)
-    learner, samples = make_learner(folder, method), related_samples()
+    learner, samples = make_learner(folder, method), [*related_samples(), sample(random_ids(600), 550)]
     with Operations() as seen:
         learner.compute_gradients(samples)
     assert ("_linear_pointwise" in seen.names) == is_slow

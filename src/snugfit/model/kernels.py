@@ -1,5 +1,6 @@
 """Which of PyTorch's kernels a pass uses. The planner picks them for the device that it plans for."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,8 +15,8 @@ from snugfit.model.layout import Attention
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Below this many multiplications, a call of oneDNN costs more than it saves.
-_SMALLEST_FOR_ONEDNN = 2**23
+# Below these, oneDNN gains nothing. It is fast only with its matrix in one order, so the other has to be copied.
+_FEWEST_ROWS, _FEWEST_ROWS_TO_TRANSPOSE = 128, 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Kernels:
 
     def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._prefers_onednn(left, right):
-            return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
+            return torch.ops.mkldnn._linear_pointwise.default(left, right.T.contiguous(), bias, "none", [], "")
         return left @ right if bias is None else torch.addmm(bias, left, right)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -38,8 +39,9 @@ class Kernels:
         return total.addmm_(left, right)
 
     def _prefers_onednn(self, left: Tensor, right: Tensor) -> bool:
-        is_large = left.numel() * right.shape[1] >= _SMALLEST_FOR_ONEDNN
-        return self.attention == "strips" and self.dtype == torch.float32 and is_large and has_slow_blas()
+        if self.attention != "strips" or self.dtype != torch.float32 or not has_slow_blas():
+            return False
+        return len(left) >= (_FEWEST_ROWS if right.stride(0) == 1 else _FEWEST_ROWS_TO_TRANSPOSE)
 
 
 def attention_for(device: torch.device) -> Attention:
@@ -56,7 +58,12 @@ def card_attention(capability: tuple[int, int]) -> Attention:
 def has_slow_blas() -> bool:
     """torch gives fp32 products to MKL, which keeps its best kernels for Intel's CPUs. oneDNN goes by features."""
     is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
-    return is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not (is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    # Each pack's length is a new shape, and by default two caches would keep 600 MiB of code for those.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
+    return True
 
 
 @cache

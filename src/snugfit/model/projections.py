@@ -160,14 +160,14 @@ class _Projections(torch.autograd.Function):
         elif job.prelude:
             inputs = job.prelude.forward(x, second)
 
-        grad_a = None if grad_low_rank is None else _kept(inputs, dropped).T @ grad_low_rank
+        grad_a = None if grad_low_rank is None else (grad_low_rank.T @ _kept(inputs, dropped)).T
         of_weights: list[Tensor | None] = []
         for (linear, grad), own, own_grad_a in zip(pairs, _columns(low_rank, job), _columns(grad_a, job), strict=True):
             weight, bias, a, _ = linear.weights()
             of_weights += [
                 None if weight is None else inputs.T @ grad if isinstance(linear.base, Conv1D) else grad.T @ inputs,
                 grad.sum(0) if bias is not None and bias.requires_grad else None,
-                *((None, None) if a is None else (own_grad_a.T.float() * linear.scale, grad.T @ own)),
+                *((None, None) if a is None else (own_grad_a.T.float() * linear.scale, (own.T @ grad).T)),
             ]
         return None, grad_x, grad_second, *of_weights
 
