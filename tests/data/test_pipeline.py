@@ -51,7 +51,7 @@ def test_truncation_never_keeps_a_row_with_nothing_to_learn(prepared):
     assert result.train.supervised.min() > 0
     assert "<|im_end|>" not in answers(result)[0]
     assert result.manifest["token_stats"]["train"]["truncated_fraction"] == 0.5
-    assert warned(result, "1 of 3 rows are dropped")
+    assert warned(result, "1 of 3 rows is dropped")
     for overlong in ("drop", "truncate"):
         with pytest.raises(InputError, match=r"(?s)No row of `data.train` is left.*Raise data.max_length"):
             prepared([hopeless], max_length=64, overlong=overlong)

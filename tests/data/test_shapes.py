@@ -208,3 +208,39 @@ def test_public_duplicates_are_found(prepared):
     rows = json.loads((SHARED / "data/glaive_toolcall_en_demo.json").read_text(encoding="utf-8"))
     counts = prepared(write_jsonl("glaive.jsonl", rows), max_length=100_000).manifest["counts"]
     assert counts["loaded"] - counts["after_dedup"] == 35
+
+
+FUNCTION = {"Doc String": "Add.", "source_code": "a + b"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "message"),
+    [
+        ("Write {Function Description}", "{source_code}", "names the column `Function Description`"),
+        ("Doc String", "source_code", r"write `\{Doc String\}`.*\n.*write `\{source_code\}`"),
+        ("{Doc String}", "the code", "names no column"),
+        ("{Doc String}", "{return x}", "names no column"),
+        (None, None, "Say which columns"),
+    ],
+)
+def test_a_fault_of_every_row_is_refused_without_advice_to_skip(prepared, prompt, completion, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        prepared([FUNCTION], prompt=prompt, completion=completion)
+    assert "bad_rows" not in str(refusal.value)
+
+
+def test_a_later_row_without_the_column_may_be_skipped(prepared):
+    with pytest.raises(InputError, match="bad_rows=skip"):
+        prepared([FUNCTION, {"other": "x"}], prompt="{Doc String}", completion="{source_code}")
+
+
+def test_braces_that_could_be_code_are_kept_with_a_warning(prepared):
+    result = prepared([FUNCTION], prompt="{Doc String} {return x}", completion="{source_code}")
+    assert "Add. {return x}" in texts(result)[0]
+    assert "no column `return x`" in str(result.manifest["warnings"])
+
+
+def test_a_false_label_counts_as_text_too(prepared):
+    Path("rows.csv").write_text("prompt,completion,label\nQ,good,True\nR,bad,False\n")
+    assert answers(prepared("rows.csv")) == ["good<|im_end|>"]
+    assert len(prepared("rows.csv", prompt="{completion}", completion="{label}").train) == 2

@@ -2,16 +2,19 @@
 
 import difflib
 import json
+import keyword
 import re
+from collections import Counter
 from typing import Any
 
 from snugfit.data.chats import as_text, is_chat, plain_key, with_plain_keys
-from snugfit.data.examples import BadRowError
+from snugfit.data.examples import ColumnsError
 
 # Templates hold code, so only braces around a name mean anything. {{name}} writes {name}.
 _NAME = r"[^\W\d](?:[\w .-]*\w)?"
 _FIELD = re.compile(rf"\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}}")
 _MISSING = object()
+_CODE_WORDS = {*keyword.kwlist, "-", "new", "throw", "let", "var", "const", "int", "void", "echo", "print", "puts"}
 
 
 class ColumnTemplate:
@@ -20,12 +23,29 @@ class ColumnTemplate:
         self._text = text
         self.names = [name for _, name in _FIELD.findall(text) if name]
 
-    def fill(self, fields: dict[str, Any]) -> Any:
+    @property
+    def wanted(self) -> list[str]:
+        """The columns that it names, or that it would name with braces around it."""
+        return self.names or [self._text.strip()]
+
+    def missing_braces(self, fields: dict[str, Any]) -> str | None:
+        name = self._text.strip()
+        if self.names or _look_up(name, fields) is _MISSING:
+            return None
+        return f"`{self._key}`: `{name}` is a column; write `{{{name}}}`."
+
+    def is_constant(self, fields: dict[str, Any]) -> bool:
+        return all(self._value(name, fields) is _MISSING for name in self.names)
+
+    def fill(self, fields: dict[str, Any], notes: Counter[str]) -> Any:
         """Text; or a chat, when the template is one column that holds a chat. Empty if all its columns are."""
         values = {name: self._value(name, fields) for name in self.names}
         if self.names and self._text == f"{{{self.names[0]}}}" and is_chat(values[self.names[0]]):
             return values[self.names[0]]
         texts = {name: _as_text(value, name) for name, value in values.items() if value is not _MISSING}
+        for name in (name for name in values if name not in texts):
+            kept = f"so `{self._key}` keeps `{{{name}}}` as code; if that is meant, write `{{{{{name}}}}}`"
+            notes[f"have no column `{name}`, {kept}"] = 1
         if texts and not any(text.strip() for text in texts.values()):
             return ""
         return _FIELD.sub(lambda field: f"{{{field[1]}}}" if field[1] else texts.get(field[2], field[0]), self._text)
@@ -39,13 +59,18 @@ class ColumnTemplate:
         if value is not _MISSING:
             return value
         nearest = difflib.get_close_matches(name, list(fields), n=1)
-        if " " in name and not nearest:
-            return _MISSING  # code, such as {return x}
-        raise BadRowError(
+        if _could_be_code(name) and not nearest:
+            return _MISSING
+        raise ColumnsError(
             f"`{self._key}` names the column `{name}`, and the row has {', '.join(fields) or 'none'}. "
             + (f"The nearest is `{nearest[0]}`. " if nearest else "")
             + f"For the braces themselves, write {{{{{name}}}}}"
         )
+
+
+def _could_be_code(name: str) -> bool:
+    """As {return x} and {x for x in xs} could."""
+    return " " in name and not _CODE_WORDS.isdisjoint(name.split())
 
 
 def _look_up(name: str, fields: dict[str, Any]) -> Any:

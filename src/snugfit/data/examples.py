@@ -12,6 +12,10 @@ class BadRowError(Exception):
     """One row cannot be used. The message names the field; whoever catches it adds the file and the line."""
 
 
+class ColumnsError(BadRowError):
+    """The row lacks a column that is needed, which the other rows of its file probably do too."""
+
+
 @dataclass(slots=True)
 class Chat:
     messages: list[Message]

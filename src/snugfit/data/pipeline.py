@@ -15,7 +15,7 @@ from snugfit.console import note
 from snugfit.data.chats import plain_key, with_plain_keys
 from snugfit.data.cleaning import Contamination, NearDuplicates, content_hash, prompt_of, text_of
 from snugfit.data.decoding import LEGACY, find_encoding
-from snugfit.data.examples import BadRowError, Chat, Example, Infill, Text, Tokens
+from snugfit.data.examples import BadRowError, Chat, ColumnsError, Example, Infill, Text, Tokens
 from snugfit.data.infilling import cut_gap, split_file
 from snugfit.data.questions import TaskFile
 from snugfit.data.reading import read_rows
@@ -105,7 +105,7 @@ class Pipeline:
                     stratum = self._stratum(content, example) if data.sample else ""
                     yield _Pending(place, samples, group, luck, stratum, getattr(example, "question", None))
             except BadRowError as error:
-                report.reject(place, str(error))
+                report.reject(place, str(error), is_every_rows=isinstance(error, ColumnsError) and report.loaded == 1)
             for predicate in notes:
                 report.remark(predicate, place)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.data.chats import with_plain_keys
-from snugfit.data.examples import BadRowError, Chat
+from snugfit.data.examples import BadRowError, Chat, ColumnsError
 from snugfit.data.shapes import Shapes, names_a_prompt
 from snugfit.data.sources import SourceFile
 from snugfit.errors import InputError
@@ -70,9 +70,9 @@ class Questions(Shapes):
                 raise BadRowError(f"{error} {_OTHER_ROWS}") from None
             check_gradable([task])
             files = task.files
-        messages = task.messages if self._are_tasks and not self._has_template else self.prompt(fields)
+        messages = task.messages if self._are_tasks and not self._has_template else self.prompt(fields, notes)
         if messages is None:
-            raise BadRowError(
+            raise ColumnsError(
                 f"none of its columns ({', '.join(fields)}) is a prompt. Name one: data.prompt='{{COLUMN}}'"
             )
         while messages and messages[-1]["role"] == "assistant":  # the row's own answer is the reward function's to read

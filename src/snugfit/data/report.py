@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from snugfit.errors import InputError
 
-# The filters in the manifest's order, each with what it says of the rows that it drops.
+# The filters in the manifest's order, each with what it drops a row for.
 FILTERS = {
-    "bad_rows": "cannot be read",
-    "empty_filter": "have no prompt or no answer",
-    "dedup": "repeat an earlier row (data.dedup)",
-    "decontamination": "hold a task of data.decontaminate",
-    "prompt_length_filter": "have a prompt over data.max_prompt_length",
-    "max_length_filter": "do not fit data.max_length",
-    "output_length_filter": "have an answer over data.max_completion_length",
+    "bad_rows": "being unreadable",
+    "empty_filter": "having no prompt or no answer",
+    "dedup": "repeating an earlier row (data.dedup)",
+    "decontamination": "holding a task of data.decontaminate",
+    "prompt_length_filter": "having a prompt over data.max_prompt_length",
+    "max_length_filter": "not fitting data.max_length",
+    "output_length_filter": "having an answer over data.max_completion_length",
 }
 _MOST_LISTED = 1000
 
@@ -42,9 +42,10 @@ class Report:
         self.dropped[stage] += 1
         self._firsts.setdefault(stage, place)
 
-    def reject(self, place: str, problem: str) -> None:
+    def reject(self, place: str, problem: str, *, is_every_rows: bool = False) -> None:
         if not self.skips_bad_rows:
-            raise InputError(f"{place}: {problem}.\nCorrect this, or set data.bad_rows=skip to leave such rows out.")
+            advice = "" if is_every_rows else "\nCorrect this, or set data.bad_rows=skip to leave such rows out."
+            raise InputError(f"{place}: {problem}.{advice}")
         self.drop("bad_rows", f"{place}: {problem}")
         if len(self.bad_rows) < _MOST_LISTED:
             self.bad_rows.append(f"{place}: {problem}")
@@ -59,8 +60,8 @@ class Report:
 
     def drops(self) -> list[str]:
         return [
-            f"{self.dropped[stage]} of {self.loaded} rows are dropped because they {why}. "
-            f"The first is {self._firsts[stage]}."
+            f"{self.dropped[stage]} of {self.loaded} rows {'is' if self.dropped[stage] == 1 else 'are'} dropped "
+            f"for {why}. The first is {self._firsts[stage]}."
             for stage, why in FILTERS.items()
             if self.dropped[stage]
         ]

@@ -16,7 +16,8 @@ from snugfit.data.chats import (
     with_plain_keys,
 )
 from snugfit.data.columns import ColumnTemplate
-from snugfit.data.examples import BadRowError, Chat, Example, Message, Text, Tokens
+from snugfit.data.examples import BadRowError, Chat, ColumnsError, Example, Message, Text, Tokens
+from snugfit.errors import InputError
 from snugfit.recipe.schema import Data
 
 # Of several columns of one kind, the first named here is used.
@@ -42,15 +43,17 @@ class Shapes:
         self._pairs = pairs
         self._prompt = None if data.prompt is None else ColumnTemplate("data.prompt", data.prompt)
         self._completion = None if data.completion is None else ColumnTemplate("data.completion", data.completion)
+        self._templates = [template for template in (self._prompt, self._completion) if template]
         self._system = data.system
         self._vocabulary = vocabulary
 
     def knows(self, names: Iterable[str]) -> bool:
         """Whether these could be the names of the columns."""
         keys = set(map(plain_key, names))
-        wanted = [name for template in (self._prompt, self._completion) if template for name in template.names]
-        if wanted:
-            return any(plain_key(name) in keys for name in wanted)
+        if any(plain_key(name) in keys for template in self._templates for name in template.wanted):
+            return True
+        if any(template.names for template in self._templates):
+            return False
         is_pair = keys.intersection(_PROMPTS) and keys.intersection(_ANSWERS)
         return bool(is_pair or keys.intersection([*_CHATS, *_TEXTS, "input_ids", "triton_code"]))
 
@@ -60,10 +63,19 @@ class Shapes:
         if self._system and isinstance(example, Text | Tokens):
             notes[_NO_SYSTEM] = 1
         if self._pairs and example and not (isinstance(example, Chat) and example.rejected):
-            raise BadRowError(
+            raise ColumnsError(
                 f"dpo needs a prompt with a `chosen` and a `rejected` answer, and the row has {', '.join(fields)}"
             )
         return None if isinstance(example, Text) and not example.text.strip() else example
+
+    def _check_templates(self, fields: dict[str, Any]) -> None:
+        """These faults are the recipe's, so they stop the job even when bad rows are skipped."""
+        if faults := [fault for template in self._templates if (fault := template.missing_braces(fields))]:
+            raise InputError("\n".join(faults))
+        if self._completion and not self._completion.names:
+            raise InputError(f"{_constant_answer(fields)}.")
+        if self._completion and self._completion.is_constant(fields):
+            raise ColumnsError(_constant_answer(fields))
 
     def _recognise(self, fields: dict[str, Any], row: dict[str, Any], notes: Counter[str]) -> Example | None:
         chat = _first(row, _CHATS)
@@ -71,15 +83,16 @@ class Shapes:
         if "rejected" in row and "chosen" in row and not self._completion:
             answer_key = "chosen"
         if self._prompt or self._completion:
+            self._check_templates(fields)
             if not (self._completion or answer_key):
-                raise BadRowError(
+                raise ColumnsError(
                     f"the row has {', '.join(fields)}, and none is known as the answer. {_advice(fields)}"
                 )
-            answer = self._completion.fill(fields) if self._completion else row[answer_key]
+            answer = self._completion.fill(fields, notes) if self._completion else row[answer_key]
             is_in_answer = self._completion and prompt_key in map(plain_key, self._completion.names)
             if not self._prompt and (is_in_answer or not prompt_key):
                 return self._chat(row, [], _turns(answer, "assistant", "data.completion"), notes)
-            prompt = self._prompt.fill(fields) if self._prompt else _prompt_of(row, prompt_key)
+            prompt = self._prompt.fill(fields, notes) if self._prompt else _prompt_of(row, prompt_key)
             return self._pair(
                 row, prompt, answer, (prompt_key or "data.prompt", answer_key or "data.completion"), notes
             )
@@ -92,7 +105,7 @@ class Shapes:
                 return self._pair(row, messages, row[answer_key], (chat, answer_key), notes)
             return self._chat(row, [], messages, notes)
         if "python_code" in row and "triton_code" in row:
-            prompt = ColumnTemplate("data.prompt", _KERNELBOOK_PROMPT).fill(row)
+            prompt = ColumnTemplate("data.prompt", _KERNELBOOK_PROMPT).fill(row, notes)
             return self._pair(row, prompt, row["triton_code"], ("python_code", "triton_code"), notes)
         prompt_key = _first(row, _PROMPTS)
         if answer_key and (prompt_key or answer_key == "chosen"):
@@ -107,13 +120,13 @@ class Shapes:
         if chat:
             return None
         missing = "no answer" if prompt_key else "no prompt" if answer_key else "no shape that snugfit knows"
-        raise BadRowError(f"the row's columns ({', '.join(fields) or 'none'}) make {missing}. {_advice(fields)}")
+        raise ColumnsError(f"the row's columns ({', '.join(fields) or 'none'}) make {missing}. {_advice(fields)}")
 
     def _pair(
         self, row: dict[str, Any], prompt: Any, answer: Any, keys: tuple[str, str], notes: Counter[str]
     ) -> Example | None:
         """Only the answer is learnt: the prompt's own assistant turns are context."""
-        if row.get("label") is False:
+        if self._is_to_avoid(row):
             notes["are marked `label: false`, as answers to avoid, and count as having no answer"] = 1
             return None
         asked = _turns(prompt, "user", keys[0])
@@ -147,6 +160,12 @@ class Shapes:
             chat.is_pair &= "tool_calls" not in chat.messages[-1]
         return chat
 
+    def _is_to_avoid(self, row: dict[str, Any]) -> bool:
+        label = row.get("label")
+        is_false = label is False or (isinstance(label, str) and label.strip().lower() == "false")  # CSV has only text
+        # A label that a template writes out is content, not a verdict on the answer.
+        return is_false and not any("label" in map(plain_key, template.names) for template in self._templates)
+
     def _chat(
         self,
         row: dict[str, Any],
@@ -175,11 +194,12 @@ class Shapes:
         tools_key = _first(row, ("tools", "functions"))
         return Chat(messages[: learnt[-1] + 1], read_tools(row[tools_key], tools_key) if tools_key else None)
 
-    def prompt(self, fields: dict[str, Any]) -> list[Message] | None:
+    def prompt(self, fields: dict[str, Any], notes: Counter[str]) -> list[Message] | None:
         """A row's prompt alone, or None if no column is one."""
         row = with_plain_keys(fields, keep_null=True)
         if self._prompt:
-            return _turns(self._prompt.fill(fields), "user", "data.prompt")
+            self._check_templates(fields)
+            return _turns(self._prompt.fill(fields, notes), "user", "data.prompt")
         key = _first(row, _CHATS) or _first(row, _PROMPTS) or _first(row, _TEXTS)
         return _turns(_prompt_of(row, key), "user", key) if key else None
 
@@ -258,6 +278,13 @@ def _numbers(row: dict[str, Any], key: str, length: int | None = None) -> list[i
     if length not in (None, len(values)):
         raise BadRowError(f"`{key}` has {len(values)} values, and `input_ids` has {length}")
     return values
+
+
+def _constant_answer(fields: dict[str, Any]) -> str:
+    return (
+        "`data.completion` names no column, so every answer would be the same text. "
+        f"Put one of these in braces: {', '.join(fields)}"
+    )
 
 
 def _advice(fields: dict[str, Any]) -> str:
