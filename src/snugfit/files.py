@@ -1,5 +1,6 @@
-"""Writing files and folders so that they are complete or absent."""
+"""Writing files and folders so that they are complete or absent, and finding the one that was meant."""
 
+import difflib
 import json
 import os
 import shutil
@@ -41,6 +42,25 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def nearest_path(wrong: str | Path) -> Path | None:
+    """What exists under nearly the name of a path that does not."""
+    path = Path(wrong).expanduser()
+    try:
+        folder = path.parent if path.parent.is_dir() else nearest_path(path.parent)
+        names = {entry.name.lower(): entry for entry in sorted(folder.iterdir())} if folder else {}
+    except (OSError, ValueError):
+        return None
+    # A shared suffix alone would make any two short names alike.
+    stem = path.stem.lower()
+    alike = [name for name in names if difflib.SequenceMatcher(None, stem, Path(name).stem).ratio() >= 0.7]
+    return next((names[name] for name in difflib.get_close_matches(path.name.lower(), alike, n=1)), None)
+
+
+def did_you_mean(wrong: str | Path) -> str:
+    """A sentence with a space before it, or nothing."""
+    return f" Did you mean {near}?" if (near := nearest_path(wrong)) else ""
 
 
 def _partial(path: Path) -> Path:

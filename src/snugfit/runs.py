@@ -1,6 +1,7 @@
 """The run folder, and finding the weights behind a name that the user gave."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.files import did_you_mean, nearest_path
 from snugfit.recipe import Recipe, load_recipe
 
 FORMAT = 1
@@ -43,6 +45,11 @@ class RunFolder:
 
     def result(self, method: str) -> Path:
         return self.path / ("model" if method == "full" else "adapter")
+
+    def newest_adapter_checkpoint(self) -> Path | None:
+        found = [path.parent for path in self.checkpoints.glob("step-*/adapter")]
+        steps = {int(path.name.removeprefix("step-")): path for path in found if re.fullmatch(r"step-\d+", path.name)}
+        return steps[max(steps)] if steps else None
 
     def exists(self) -> bool:
         return self.record_file.is_file()
@@ -111,12 +118,42 @@ def find_model(name: str | Path, *, trust_remote_code: bool = False) -> ModelSou
     return ModelSource(location, location, trust_remote_code=trust_remote_code)
 
 
+def find_loadable(name: str | Path, *, trust_remote_code: bool = False) -> ModelSource:
+    """As `find_model`, but refuses what can be seen not to load without importing torch or asking the Hub."""
+    path = Path(name).expanduser()
+    is_gguf = path.suffix.lower() == ".gguf" if path.is_file() else any(path.glob("*.gguf"))
+    if is_gguf and not any((path / sign).exists() for sign in ("run.json", "config.json", "adapter_config.json")):
+        if (path / "Modelfile").is_file():
+            raise InputError(
+                f"{name} is an Ollama export, which only Ollama runs. "
+                f"Add it with `ollama create NAME -f {path / 'Modelfile'}`, then name the model as ollama:NAME."
+            )
+        raise InputError(
+            f"{name} is a GGUF model. Serve it with llama-server, then name the model as openai:NAME with --base-url."
+        )
+    if path.is_file():
+        is_recipe = path.suffix.lower() in {".yaml", ".yml"}
+        wanted = "the run folder that `snugfit train` made from it" if is_recipe else "a model's folder, or a hub id"
+        raise InputError(f"The model {name} is a file. Give {wanted}.")
+    if not path.exists():
+        # A model's folder may well have nearly the name of another model on the Hub, but hardly a run.
+        is_near_a_run = len(path.parts) > 1 and (near := nearest_path(path)) and RunFolder(near).exists()
+        if is_near_a_run or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name)):
+            remedy = did_you_mean(path) or " Give a run folder, a model's folder, a hub id or ollama:NAME."
+            raise InputError(f"The model {name} does not exist.{remedy}")
+    return find_model(name, trust_remote_code=trust_remote_code)
+
+
 def _trained_in(run: RunFolder, weights: Path | None, trust_remote_code: bool) -> ModelSource:
     status = run.record().get("status")
     recipe = run.recipe()
     result = weights or run.result(recipe.tuning.method)
     if not result.is_dir():
-        raise InputError(f"{run.path} has no result yet: its status is {status}. Repeat its `snugfit train` command.")
+        checkpoint = run.newest_adapter_checkpoint()
+        other = f", or name its newest checkpoint, {checkpoint}" if checkpoint else ""
+        raise InputError(
+            f"{run.path} has no result yet: its status is {status}. Repeat its `snugfit train` command{other}."
+        )
     # The recipe's own `trust_remote_code` does not count here: a run folder may have come from someone else.
     if recipe.tuning.method == "full":
         return ModelSource(str(result), str(result), trust_remote_code=trust_remote_code, run=run)

@@ -13,6 +13,7 @@ from snugfit.data.report import Report
 from snugfit.data.repository import source_files, why_skipped, worth_reading
 from snugfit.errors import InputError
 from snugfit.extras import require
+from snugfit.files import did_you_mean
 from snugfit.runs import read_json_object
 
 _SPLIT_NAMES = {"train": {"train", "training"}, "validation": {"validation", "valid", "val", "dev", "eval"}}
@@ -62,7 +63,7 @@ def _why_missing(name: str) -> str:
         return "a URL cannot be read. Clone or download it, and give the path."
     if glob.has_magic(name):
         return f"no file matches {name}. Check the pattern."
-    return f"{name} does not exist. Give a file, a folder, or a hub data set as owner/name."
+    return f"{name} does not exist.{did_you_mean(name)} Give a file, a folder, or a hub data set as owner/name."
 
 
 def _named_file(path: Path, knows: Knows, report: Report) -> list[SourceFile]:

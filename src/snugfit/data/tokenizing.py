@@ -1,12 +1,14 @@
 """Loading a tokenizer that keeps code intact, and tokenizing text in pieces that no token spans."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from snugfit.console import note
 from snugfit.errors import InputError
+from snugfit.files import did_you_mean
 
 _CODE = "    if  x :\r\n\treturn [a , b] . c\n\n        pass \n"
 # A private-use character, which no vocabulary merges with what follows it.
@@ -137,7 +139,9 @@ def _model_file(location: str, name: str) -> Path | None:
 
 
 def _why_not_loaded(location: str, error: Exception) -> str:
-    reason = str(error).strip().split("\n")[0][:300]
+    first, _, rest = str(error).strip().partition("\n")
+    # A line that ends in a colon only announces the reason.
+    reason = textwrap.shorten(f"{first} {rest}" if first.rstrip().endswith(":") else first, 500, placeholder=" …")
     if "trust_remote_code" in str(error):
         return f"{location} needs to run its own Python code. If you trust it, set trust_remote_code=true."
     if Path(location).is_dir():
@@ -146,5 +150,5 @@ def _why_not_loaded(location: str, error: Exception) -> str:
         return f"{location} is gated. Accept its terms at https://huggingface.co/{location}, then run `hf auth login`."
     return (
         f"The model {location} is not a folder here, and could not be fetched from the Hugging Face Hub ({reason}). "
-        "Check the name and the network; for a private model, run `hf auth login`."
+        f"Check the name and the network; for a private model, run `hf auth login`.{did_you_mean(location)}"
     )

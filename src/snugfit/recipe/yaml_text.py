@@ -10,6 +10,7 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from snugfit.errors import InputError
+from snugfit.files import did_you_mean
 from snugfit.text import decode_file
 
 
@@ -17,7 +18,8 @@ def read_yaml(path: Path) -> Any:
     try:
         content = path.read_bytes()
     except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Check the path, or write a recipe with `snugfit init`.") from None
+        remedy = did_you_mean(path) or " Check the path, or write a recipe with `snugfit init`."
+        raise InputError(f"{path} does not exist.{remedy}") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Give the path of a YAML file.") from None
     return parse_yaml(decode_file(path, content), str(path))

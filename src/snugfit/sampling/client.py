@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from snugfit.errors import InputError
-from snugfit.runs import ModelSource, find_model
+from snugfit.runs import ModelSource, find_loadable
 from snugfit.sampling.remote import OllamaSampler, OpenAISampler
 from snugfit.sampling.sampler import Gap, Generation, Message, OnText, Prompt, Sampler, Settings, with_system
 
@@ -53,7 +53,7 @@ class Client:
         elif base_url:
             raise InputError(f"--base-url is for a model behind a server. Write openai:{model} or ollama:{model}.")
         else:
-            self.source = find_model(self.model, trust_remote_code=trust_remote_code)
+            self.source = find_loadable(self.model, trust_remote_code=trust_remote_code)
             if system is None and self.source.run:
                 self.system = self.source.run.recipe().data.system
 
@@ -82,6 +82,13 @@ class Client:
         return LocalSampler(
             load_for_inference(self.source), self.renderer, batch_size=self._batch_size or 32, seed=seed
         )
+
+    def check(self, prompt: Prompt) -> None:
+        """Fail now if the model is not there. No weights load here; a server is asked for one token after `prompt`."""
+        if self._server:
+            self._server.check(prompt)
+        else:
+            _ = self.renderer
 
     def generate(
         self,

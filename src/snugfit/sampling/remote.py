@@ -60,8 +60,15 @@ class _Server:
     def complete(
         self, prompt: Prompt, settings: Settings, seed: int | None = None, on_text: OnText | None = None
     ) -> Generation:
-        began = time.perf_counter()
         path, body = self._request(prompt, settings, None if seed is None else seed % 2**31, on_text is not None)
+        return self._ask(path, body, on_text)
+
+    def check(self, prompt: Prompt) -> None:
+        """Ask for one token, to fail now if the server or its model is not there."""
+        self.complete(prompt, Settings(1))
+
+    def _ask(self, path: str, body: dict[str, Any], on_text: OnText | None) -> Generation:
+        began = time.perf_counter()
         for wait in (*RETRY_WAITS, None):
             reply = _Reply()
             try:
@@ -130,6 +137,10 @@ class OllamaSampler(_Server):
             address = f"{address}:{_OLLAMA_PORT}"
         url = _checked(address).removesuffix("/v1").removesuffix("/api")
         super().__init__(name, url, concurrency=concurrency, timeout=timeout, api_key=None)
+
+    def check(self, prompt: Prompt) -> None:
+        path, body = self._request(prompt, Settings(1), None, stream=False)
+        self._ask(path, body | {"keep_alive": 0}, None)  # Another model may need the memory next.
 
     def _request(self, prompt: Prompt, settings: Settings, seed: int | None, stream: bool) -> tuple[str, dict]:
         # Ollama's own defaults cut to the top 40 and penalise repeats, which code is full of.

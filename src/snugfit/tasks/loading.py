@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.files import did_you_mean
 from snugfit.tasks.rows import Row, id_text, read_hub_rows, read_rows, read_text
 from snugfit.tasks.source import bound_names, parse, parse_field, split_tests
 from snugfit.tasks.task import Kernel, Stdio, Task, Tests
@@ -55,7 +56,8 @@ def task_rows(source: str) -> list[tuple[str, Row]]:
         return read_hub_rows(*BENCHMARKS[name.lower()], split or None)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _SUFFIX.search(name) and not path.parent.is_dir():
         return read_hub_rows(name, None, split or None)
-    raise InputError(f"There is no task file {source}. Give a file, a hub id, or one of: {', '.join(BENCHMARKS)}.")
+    remedy = f"Give a file, a hub id, or one of: {', '.join(BENCHMARKS)}."
+    raise InputError(f"There is no task file {source}.{did_you_mean(path)} {remedy}")
 
 
 def task_from(row: Row, place: str, number: int = 1) -> Task:
