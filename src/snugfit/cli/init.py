@@ -31,5 +31,6 @@ def init(
     for key in ("model", "data.train"):
         if source and key not in translation.values:
             print(f"{source} does not say what `{key}` is, so the recipe has an example there.")
-    print(f"Wrote {path}. Edit it, then run: snugfit train {path}")
+    print(f"Wrote {path}. Edit it, and check the data with: snugfit prepare {path} --show 1")
+    print(f"Then run: snugfit train {path}")
     return {"recipe": str(path)} | ({"keys": [asdict(each) for each in translation.verdicts]} if source else {})

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from snugfit.console import note
 from snugfit.errors import InputError
-from snugfit.recipe.mistakes import describe, nearest_key
+from snugfit.recipe.mistakes import TEXT_KEYS, describe, nearest_key
 from snugfit.recipe.schema import KEYS, SECTIONS, Recipe
 from snugfit.recipe.yaml_text import parse_yaml, read_yaml
 
@@ -23,7 +23,6 @@ _TASK_NAME_OR_PATHS = {"data.decontaminate", "eval.tasks"}
 FUNCTION_KEYS = {"objective.reward", "objective.tools"}  # file.py:name, or the name of a built-in one
 PATH_KEYS = _LOCAL_PATHS | _HUB_ID_OR_PATHS | _TASK_NAME_OR_PATHS | FUNCTION_KEYS
 _FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt"}
-_TEXT_KEYS = {"data.prompt", "data.completion", "data.system"}
 _RUN_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
 _OVERRIDE = "Override"
 
@@ -56,6 +55,8 @@ def build_recipe(tree: Any, file: Path | None, overrides: Overrides = ()) -> Rec
             values["model_overrides"] = _with(values.get("model_overrides"), key.split(".")[1:], values.pop(key))
 
     if not values.get("model"):
+        if file is None and Path("recipe.yaml").is_file():
+            raise InputError("No model is named. To use the recipe.yaml in this folder, add its name to the command.")
         raise InputError("No model is named. Add `model: <hub id or folder>` to the recipe, or pass model=<…>.")
     if values.get("output") is None:
         name = file.stem if file else Path(str(values["model"])).name
@@ -129,7 +130,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if not is_quoted and text != "null":
         # YAML would read the template `{code}` as a mapping, the glob `*.json` as an alias, and cut a path at ` #`.
-        if key in _TEXT_KEYS:
+        if key in TEXT_KEYS:
             if "\\n" in text:
                 note(f"In the override of {key}, \\n is read as a line break.")
             return key, text.replace("\\n", "\n")

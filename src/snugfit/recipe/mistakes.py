@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from snugfit.recipe.schema import KEYS
 
+TEXT_KEYS = {"data.prompt", "data.completion", "data.system"}
 # Names from other trainers that look nothing like ours, or that look like the wrong key of ours.
 _OTHER_NAMES = {
     "lr": "train.learning_rate",
@@ -36,6 +37,13 @@ def nearest_key(wrong: str) -> str:
     return _OTHER_NAMES.get(name) or max(KEYS, key=likeness)
 
 
+def key_for_option(option: str) -> str | None:
+    """The key that an option such as --learning-rate stands for, if there is exactly one."""
+    name = option.lstrip("-").replace("-", "_")
+    keys = [name] if name in KEYS else [key for key in KEYS if key.endswith(f".{name}")]
+    return keys[0] if len(keys) == 1 else _OTHER_NAMES.get(name)
+
+
 def _ratio(first: str, second: str) -> float:
     return difflib.SequenceMatcher(None, first, second).ratio()
 
@@ -52,7 +60,11 @@ def describe(error: ValidationError, values: Mapping[str, Any], places: Mapping[
     lines = []
     for key, found in demands.items():
         demand = " or ".join(dict.fromkeys(found)).replace(" or must be ", " or ")
-        if key in values:
+        if key in TEXT_KEYS and isinstance(values.get(key), dict):
+            name = key.rpartition(".")[2]
+            template = "{" + ", ".join(map(str, values[key])) + "}"
+            lines.append(f'{places[key]}: YAML reads `{key}` as a mapping. Put it in quotes: {name}: "{template}"')
+        elif key in values:
             lines.append(f"{places[key]}: `{key}` is {values[key]!r}, but {demand}. {KEYS[key].description}")
         else:
             lines.append(f"In `{key}`: {demand}." if key else f"{demand}.")

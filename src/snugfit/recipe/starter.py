@@ -1,18 +1,21 @@
 """The short, commented recipe that `snugfit init` writes."""
 
+import glob
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from snugfit.console import warn
 from snugfit.errors import InputError
-from snugfit.files import write_text
+from snugfit.files import did_you_mean, write_text
 from snugfit.recipe.loading import PATH_KEYS, build_recipe, nest
 from snugfit.recipe.schema import KEYS
 
 _DEFAULT_MODEL = "Qwen/Qwen2.5-Coder-7B-Instruct"
 _ALWAYS_SHOWN = ("data.max_length", "tuning.method", "train.batch_size", "train.learning_rate")
+_COMMENTED = {"data.prompt": "{question}", "data.completion": "{answer}"}
 
 
 def write_starter(path: Path, chosen: Mapping[str, Any]) -> None:
@@ -23,23 +26,39 @@ def write_starter(path: Path, chosen: Mapping[str, Any]) -> None:
     if not chosen.keys() & {"train.steps", "train.tokens"}:
         values["train.epochs"] = 1
     build_recipe(nest(values), path, chosen)
+    _warn_of_missing_data(chosen)
     values |= {key: _relative(value, path.parent) if key in PATH_KEYS else value for key, value in chosen.items()}
 
     tree = nest(values)
-    lines = [f"# Train with: snugfit train {path.name}", "# Any key can be overridden there, as in train.epochs=2."]
+    lines = [
+        f"# Check the data with: snugfit prepare {path.name} --show 1",
+        f"# Train with: snugfit train {path.name}",
+        "# Any key can be overridden there, as in train.epochs=2.",
+    ]
     section = None
     for key, field in KEYS.items():
         parent, _, name = key.rpartition(".")
         siblings = tree.get(parent, {}) if parent else tree
-        if name not in siblings:
+        if name not in siblings and key not in _COMMENTED:
             continue
         if parent != section:
             lines += ["", f"{parent}:"] if parent else [""]
             section = parent
-        entry = f"{'  ' if parent else ''}{name}: {_one_line(siblings[name])}"
+        mark, value = ("", siblings[name]) if name in siblings else ("# ", _COMMENTED[key])
+        entry = f"{'  ' if parent else ''}{mark}{name}: {_one_line(value)}"
         lines.append(f"{entry:<28}  # {field.description}")
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "\n".join(lines) + "\n")
+
+
+def _warn_of_missing_data(chosen: Mapping[str, Any]) -> None:
+    for key in ("data.train", "data.validation", "data.test"):
+        given = chosen.get(key) or []
+        for name in map(str, given if isinstance(given, list | tuple) else [given]):
+            # Local paths are absolute by now; the rest are hub ids, which have an owner.
+            is_local = Path(name).is_absolute() or "/" not in name
+            if is_local and not Path(name).exists() and not glob.glob(name, recursive=True):  # noqa: PTH207
+                warn(f"`{key}`: {name} does not exist.{did_you_mean(name)}")
 
 
 def _relative(value: Any, folder: Path) -> Any:
