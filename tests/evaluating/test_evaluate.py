@@ -168,3 +168,31 @@ def test_bad_input_is_refused(cli, words, message):
     samples("s.jsonl", [(0, 0), (99, 0)])
     outcome = cli("eval", "--tasks", "tasks.jsonl", *words)
     assert (outcome.code, message in outcome.err) == (2, True)
+
+
+def test_a_wrong_rival_is_refused_before_any_sampling(cli):
+    Path("empty").mkdir()
+    with serving(lambda _: "") as server:
+        words = ["eval", "openai:m", "--tasks", "tasks.jsonl", "--base-url", server.url, "--against"]
+        assert [cli(*words, rival).code for rival in ("empty", "./absent", "base")] == [2, 2, 2]
+    assert not server.requests
+    with serving(lambda body: "" if body["model"] == "m" else 404) as server:
+        words = ["eval", "openai:m", "--tasks", "tasks.jsonl", "--base-url", server.url, "--against"]
+        assert [cli(*words, rival).code for rival in ("ollama:typo", "openai:typo")] == [2, 2]
+    assert [request["model"] for request in server.requests] == ["typo", "typo"]
+
+
+def test_a_run_is_compared_with_its_base_and_the_comparison_is_kept(cli, tiny_model):
+    save_tiny_model(Path("run/model"))
+    Path("run/run.json").write_text('{"format": 1, "status": "finished"}')
+    Path("run/recipe.yaml").write_text(f"model: {tiny_model}\ntuning: {{method: full}}\n")
+    Path("run/report.html").touch()
+    words = ["eval", "run", "--tasks", "tasks.jsonl", "--limit", 1, "--max-new-tokens", 2, "--json"]
+    against = cli(*words, "--against", "base").json["against"]
+    assert against["model"] == str(tiny_model)
+    assert "95% interval" in Path("run/report.html").read_text()
+    assert cli(*words).json["against"] is None
+    assert json.loads(Path("run/eval/tasks.json").read_text())["against"] == against
+    cli(*words, "--max-new-tokens", 1)
+    assert json.loads(Path("run/eval/tasks.json").read_text())["against"] is None
+    assert json.loads(Path("run/eval/compared/tasks.json").read_text())["against"] == against

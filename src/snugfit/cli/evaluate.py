@@ -1,6 +1,7 @@
 """`snugfit eval`"""
 
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +17,8 @@ from snugfit.cli.arguments import (
     TopP,
     TrustRemoteCode,
 )
+from snugfit.console import note, warn
+from snugfit.errors import InputError
 
 if TYPE_CHECKING:
     from snugfit.evaluating.results import Evaluation
@@ -31,7 +34,7 @@ def evaluate(
         str | None, typer.Option(metavar="FILE", help="Score this JSONL of task_id and completion, not a model.")
     ] = None,
     against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Compare, task by task, with this model or file of samples.")
+        str | None, typer.Option(metavar="MODEL", help="Compare with this model, a file of samples, or base.")
     ] = None,
     n: Annotated[int, typer.Option("-n", help="Answers for each task, for pass@k.")] = 1,
     temperature: Annotated[float | None, typer.Option(help="By default 0, and 0.8 when -n is above 1.")] = None,
@@ -72,14 +75,27 @@ def evaluate(
         batch_size=batch_size,
         trust_remote_code=trust_remote_code,
     )
-    _show(evaluation)
+    if model:
+        _refresh_report(Path(evaluation.samples).parent)
+    _show(evaluation, Path(tasks).name)
     return evaluation.as_json()
 
 
-def _show(evaluation: "Evaluation") -> None:
+def _refresh_report(folder: Path) -> None:
+    """A run's report shows the summaries in its eval folder."""
+    if folder.name == "eval" and (folder.parent / "report.html").is_file() and (folder.parent / "run.json").is_file():
+        from snugfit.reporting.page import write_report
+
+        try:
+            note(f"The score is now in {write_report([folder.parent])}")
+        except InputError as error:
+            warn(f"The report lacks this score. {error}")
+
+
+def _show(evaluation: "Evaluation", task_file: str) -> None:
     low, high = evaluation.interval
     statuses = Counter(result.status for result in evaluation.results)
-    lines = [("tasks", f"{evaluation.tasks} of {evaluation.tasks_in_file} in {evaluation.name}")]
+    lines = [("tasks", f"{evaluation.tasks} of {evaluation.tasks_in_file} in {task_file}")]
     for k, score in evaluation.pass_at.items():
         lines.append((f"pass@{k}", f"{score:.1%}" + (f"  (95% interval {low:.1%} to {high:.1%})" if k == "1" else "")))
     lines += [(f"fast_{p}", f"{share:.1%}") for p, share in (evaluation.fast_p or {}).items()]

@@ -8,8 +8,10 @@ import os
 import re
 import signal
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +21,7 @@ from snugfit.evaluating.results import Evaluation, compare, fast_p, interval_of,
 from snugfit.evaluating.samples import Answer, Asking, read_answers, sampled
 from snugfit.evaluating.scoring import grade_all
 from snugfit.files import write_json
+from snugfit.runs import find_loadable, read_json_object
 from snugfit.sampling.client import Client, is_served
 from snugfit.sampling.sampler import Settings
 from snugfit.signals import interrupted_by
@@ -50,7 +53,8 @@ def evaluate(
     batch_size: int | None = None,
     trust_remote_code: bool = False,
 ) -> Evaluation:
-    """Score `model`, or the answers in the file `samples`. `against` is a second model or file of answers.
+    """Score `model`, or the answers in the file `samples`. `against` is a second model or file of answers,
+    or "base" for the model that `model` was tuned from.
 
     `n` answers are sampled for each task: greedily if it is 1, and else at a temperature of 0.8 unless one is given.
     """
@@ -58,6 +62,8 @@ def evaluate(
         raise InputError("Give either a MODEL to sample from, or --samples FILE with answers to score.")
     settings = Settings(max_new_tokens, (0.0 if n == 1 else 0.8) if temperature is None else temperature, top_p)
     asking = Asking(settings, n, seed, system, raw)
+    if against == "base" and not Path("base").exists():
+        against = _base_of(model)
     rival_file = Path(against).expanduser() if against and Path(against).expanduser().is_file() else None
     models = [name for name in (model, None if rival_file else against) if name is not None]
     _check_options(asking, limit, timeout, base_url, models)
@@ -77,6 +83,8 @@ def evaluate(
         )
         for name in models
     ]
+    if against and not rival_file:
+        clients[-1].check(asking.prompt(chosen[0]))  # now, not once the first model has been sampled
     if clients:
         # A model without a system prompt of its own is asked just as the first one is.
         asking = replace(asking, system=clients[0].system)
@@ -90,11 +98,13 @@ def evaluate(
             if file:
                 ids = {task.task_id for task in chosen}
                 answers = [answer for answer in given[file] if answer.task_id in ids]
-                sides.append((file, grade_all(grader, chosen, answers, len(answers))))
+                sides.append((file, grade_all(grader, chosen, answers, len(answers), str(file))))
             else:
                 assert folder
                 saved = _SavedSamples.of(clients.pop(0), asking, every_task, folder, name)
-                sides.append((saved.file, grade_all(grader, chosen, saved.answers(chosen), len(chosen) * n)))
+                author = saved.client.model
+                note(f"Sampling from {author}")
+                sides.append((saved.file, grade_all(grader, chosen, saved.answers(chosen), len(chosen) * n, author)))
                 # The first model's weights must go before the second's are loaded.
                 del saved
                 gc.collect()
@@ -118,6 +128,15 @@ def evaluate(
     if folder and (model or out):
         _save_summary(folder / f"{name}.json", evaluation)
     return evaluation
+
+
+def _base_of(model: Location | None) -> str:
+    source = find_loadable(str(model)) if model and not is_served(model) else None
+    if source and source.run:
+        return source.run.recipe().model
+    if source and source.adapter:
+        return source.base
+    raise InputError("`--against base` needs a run folder or an adapter as MODEL. Name the other model instead.")
 
 
 def _check_options(
@@ -163,7 +182,24 @@ def _save_summary(file: Path, evaluation: Evaluation) -> None:
     if file.exists() and b'"pass_at"' not in file.read_bytes():
         raise InputError(f"{file} exists and is not a summary, so it is left alone. Choose another --out.")
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_json(file, evaluation.as_json())
+    summary, earlier = evaluation.as_json(), {}
+    with suppress(InputError):  # absent or damaged
+        earlier = read_json_object(file)
+    if earlier.get("against") and not evaluation.against:
+        if _outcomes(earlier) == _outcomes(summary):
+            summary["against"] = earlier["against"]
+        else:
+            kept = file.parent / "compared" / file.name
+            kept.parent.mkdir(exist_ok=True)
+            file.replace(kept)
+            note(f"The earlier summary compares other answers, and is kept as {kept}")
+    write_json(file, summary)
+
+
+def _outcomes(summary: dict[str, Any]) -> list[object]:
+    """What a comparison rests on."""
+    verdicts = [(result.get("task_id"), result.get("status")) for result in summary.get("results", [])]
+    return [Path(summary.get("samples", "")).name, verdicts]
 
 
 @dataclass(frozen=True)

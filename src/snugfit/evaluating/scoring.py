@@ -12,8 +12,11 @@ from snugfit.tasks.task import Task
 _SECONDS_BETWEEN_NOTES = 10
 
 
-def grade_all(grader: Grader, tasks: Sequence[Task], answers: Iterable[Answer], total: int) -> list[SampleResult]:
-    """The results, in the order of the tasks."""
+def grade_all(
+    grader: Grader, tasks: Sequence[Task], answers: Iterable[Answer], total: int, author: str = ""
+) -> list[SampleResult]:
+    """The results, in the order of the tasks. `author` is the model or the file that messages name."""
+    prefix = f"{author}: " if author else ""
     positions = {task.task_id: position for position, task in enumerate(tasks)}
     noted = time.monotonic()
 
@@ -21,7 +24,7 @@ def grade_all(grader: Grader, tasks: Sequence[Task], answers: Iterable[Answer], 
         nonlocal noted
         if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
             noted = time.monotonic()
-            note(f"{verb} {done} of {total} answers")
+            note(f"{prefix}{verb} {done} of {total} answers")
 
     pending = []
     for answer in answers:
@@ -40,9 +43,9 @@ def grade_all(grader: Grader, tasks: Sequence[Task], answers: Iterable[Answer], 
 
     if faults := [result for result in results if result.status == "grader_error"]:
         warn(
-            f"{len(faults)} of {total} answers could not be graded, and are left out of the score. "
+            f"{prefix}{len(faults)} of {total} answers could not be graded, and are left out of the score. "
             f"For task {faults[0].task_id}: {faults[0].feedback}"
         )
     if cut := sum(result.finish_reason == "length" and result.status != "passed" for result in results):
-        warn(f"{cut} of {total} answers were cut off by the token limit and did not pass.")
+        warn(f"{prefix}{cut} of {total} answers were cut off by the token limit and did not pass.")
     return results
