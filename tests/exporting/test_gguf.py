@@ -147,3 +147,9 @@ def test_a_llama_cpp_that_does_not_run_is_reported_and_costs_no_export(cli, tiny
     Path("llama-server").chmod(0o755)
     outcome = cli("export", tiny_model, "--format", "gguf", "--out", "m.gguf")
     assert "unknown option" in outcome.err and "llama-server failed" in outcome.out and Path("m.gguf").is_file()
+
+
+def test_replacing_an_export_of_another_format_is_noted(cli, tiny_model):
+    words = ["export", tiny_model, "--out", "out", "--no-verify", "--format"]
+    assert "replaces" not in cli(*words, "merged").err
+    assert "format merged, which this one, in gguf, replaces" in cli(*words, "gguf").err

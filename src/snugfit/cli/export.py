@@ -23,8 +23,14 @@ def export(
     as_json: JsonFlag = False,
 ) -> Result:
     """Write a model that others can load, and verify it."""
-    from snugfit.exporting import job
+    from snugfit.exporting.options import checked_dtype
     from snugfit.recipe.units import format_size
+    from snugfit.runs import find_loadable
+
+    # The job checks these too, but only after the seconds that importing torch takes.
+    checked_dtype(format, dtype)
+    find_loadable(run)
+    from snugfit.exporting import job
 
     result = job.export(run, format, out, dtype=dtype, verify=verify, trust_remote_code=trust_remote_code)
     print(f"Wrote {result.path} ({result.format}, {result.dtype}, {format_size(result.size_bytes)})")
@@ -45,8 +51,9 @@ def _findings(found: "Verification") -> list[tuple[str, str]]:
             ("logits", f"within {found.logit_gap:.2g} of the trained model's{scale}"),
             ("next token", f"the same at {found.top_token_agreement:.0%} of positions"),
             (
-                "stopping",
-                f"{found.stop_probability:.1%} after an answer; trained, {found.trained_stop_probability:.1%}",
+                "end token",
+                f"its probability after one test answer is {found.stop_probability:.1%} in the export, "
+                f"and {found.trained_stop_probability:.1%} in the trained model",
             ),
         ]
     if answer := found.llama_cpp:

@@ -7,6 +7,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from snugfit.console import warn
+from snugfit.errors import InputError
 from snugfit.recipe.loading import PATH_KEYS
 from snugfit.recipe.yaml_text import dump_yaml
 from snugfit.runs import ModelSource, RunFolder, read_json_object
@@ -48,7 +50,12 @@ def _without_paths(value: Any, key: str = "") -> Any:
 
 
 def _scores(run: RunFolder) -> list[dict[str, Any]]:
-    reports = [(path.stem, read_json_object(path)) for path in sorted(run.path.glob("eval/*.json"))]
+    reports = []
+    for path in sorted(run.path.glob("eval/*.json")):
+        try:
+            reports.append((path.stem, read_json_object(path)))
+        except InputError:
+            warn(f"{path} is damaged, so its score is left out. `snugfit eval` writes it again.")
     return [
         {"name": name} | {key: report.get(key) for key in ("tasks", "pass_at", "interval")}
         for name, report in reports

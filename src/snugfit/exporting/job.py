@@ -13,19 +13,18 @@ from snugfit.data.rendering import Renderer, load_renderer
 from snugfit.errors import InputError
 from snugfit.exporting import settings
 from snugfit.exporting.card import describe, is_checkpoint
-from snugfit.exporting.destination import check_replaceable, staged, write_record
+from snugfit.exporting.destination import check_replaceable, read_record, staged, write_record
 from snugfit.exporting.merging import TrainedModel
+from snugfit.exporting.options import checked_dtype
 from snugfit.exporting.streaming import StreamedModel
 from snugfit.exporting.tensors import fetch, size_of, write_checkpoint
 from snugfit.exporting.verifying import Verification, compare_logits, verify_merged
 from snugfit.extras import require
 from snugfit.model.loading import load_config
 from snugfit.recipe.units import format_size
-from snugfit.runs import ModelSource, find_model
+from snugfit.runs import ModelSource, find_loadable
 
 _FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-_QUANTIZED = ("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
-_DTYPES = {"merged": (*_FLOATS,), "gguf": (*_FLOATS, *_QUANTIZED), "ollama": (*_FLOATS, *_QUANTIZED)}
 _ADAPTER_FILES = (
     *("adapter_model.safetensors", "adapter_model.bin", "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
@@ -60,12 +59,8 @@ def export(
 
     Without `out`, a run's export goes into its own folder.
     """
-    if format not in _DTYPES:
-        raise InputError(f"There is no format '{format}'. Choose from {', '.join(_DTYPES)}.")
-    dtype = re.sub(r"(fp|float)(?=\d)", "f", dtype.lower())
-    if dtype not in ("auto", *_DTYPES[format]):
-        raise InputError(f"The format {format} has no --dtype '{dtype}'. Choose from {', '.join(_DTYPES[format])}.")
-    source = find_model(_downloaded_adapter(str(run)) or run, trust_remote_code=trust_remote_code)
+    dtype = checked_dtype(format, dtype)
+    source = find_loadable(_downloaded_adapter(str(run)) or run, trust_remote_code=trust_remote_code)
     if out is None:
         if not source.run or is_checkpoint(source):
             raise InputError(f"{run} is not a run folder, so the export needs a place. Give it with --out.")
@@ -75,6 +70,8 @@ def export(
         raise InputError(f"{out} holds the model that is exported, or is the current folder. Choose another --out.")
     single_file = format == "gguf" and path.suffix.lower() == ".gguf"
     check_replaceable(path, single_file=single_file)
+    if path.is_dir() and (earlier := (read_record(path) or {}).get("format", format)) != format:
+        note(f"{out} holds an export in the format {earlier}, which this one, in {format}, replaces.")
     if format != "merged":
         _check_gguf(source, dtype)
 
