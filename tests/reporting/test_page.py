@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from reporting.folders import falling, folder, steps, validated, write_lines
 
+from snugfit.recipe.units import format_duration
 from snugfit.reporting.page import write_report
 
 
@@ -130,3 +131,9 @@ def test_reporting_imports_no_torch():
     run = folder("run", steps(2, loss=falling))
     script = f"import sys, snugfit.cli.main as m; sys.exit(m.main(['report', '{run}']) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_time_in_steps_is_set_beside_the_planned_time_in_steps():
+    plan = {"tokens": 10_000, "tokens_per_second": 250, "seconds": {"expected": 55}}
+    page = write_report([folder("run", steps(10, loss=falling), plan=plan)]).read_text()
+    assert f"planned {format_duration(40)}" in page

@@ -68,7 +68,9 @@ def figures(run: Run) -> list[Figure]:
         if run.status == "running" and "steps" in plan:
             remark = f"about {format_duration(each[-50:].mean() * max(0, plan['steps'] - run.step))} to go"
         else:
-            remark = f"planned {format_duration(plan['seconds']['expected'])}" if "seconds" in plan else ""
+            # The plan's `seconds` count validation too.
+            tokens, speed = plan.get("tokens"), plan.get("tokens_per_second")
+            remark = f"planned {format_duration(tokens / speed)}" if tokens and speed else ""
             remark += " in all" if remark and run.status != "finished" else ""
         found.append(Figure("Time in steps", format_duration(seconds), remark))
         if run.samples:
