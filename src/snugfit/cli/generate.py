@@ -35,7 +35,9 @@ def generate(
     max_new_tokens: MaxNewTokens = 512,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
     top_p: TopP = 1.0,
-    stop: Annotated[list[str] | None, typer.Option(help="End the answer at this text. May be repeated.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End the answer here. May be repeated.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
     base_url: BaseUrl = None,
     trust_remote_code: TrustRemoteCode = False,

@@ -2,28 +2,51 @@
 
 import json
 import os
+import select
+import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from snugfit.cli import evaluate, export, generate, init, launch, plan, prepare, push, report, train
 from snugfit.console import note
 from snugfit.errors import InputError, SnugfitError, StoppedError
 
+_TAKE_OVERRIDES = {"init", "prepare", "plan", "train", "launch"}
+
+
+class _Command(TyperCommand):
+    """Its help shows arguments as their metavars are written, without typer's brackets and Python types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(name for name, _ in self._arguments())]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        records = [param.get_help_record(ctx) for param in self.get_params(ctx) if not isinstance(param, TyperArgument)]
+        for title, rows in (("Arguments", self._arguments()), ("Options", list(filter(None, records)))):
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    def _arguments(self) -> list[tuple[str, str]]:
+        return [(str(param.metavar), param.help or "") for param in self.params if isinstance(param, TyperArgument)]
+
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command("init")(init.init)
-app.command("prepare")(prepare.prepare)
-app.command("plan")(plan.plan)
-app.command("train")(train.train)
-app.command("generate")(generate.generate)
-app.command("eval")(evaluate.evaluate)
-app.command("export")(export.export)
-app.command("push")(push.push)
-app.command("report")(report.report)
-app.command("launch")(launch.launch)
+app.command("init", cls=_Command)(init.init)
+app.command("prepare", cls=_Command)(prepare.prepare)
+app.command("plan", cls=_Command)(plan.plan)
+app.command("train", cls=_Command)(train.train)
+app.command("generate", cls=_Command)(generate.generate)
+app.command("eval", cls=_Command)(evaluate.evaluate)
+app.command("export", cls=_Command)(export.export)
+app.command("push", cls=_Command)(push.push)
+app.command("report", cls=_Command)(report.report)
+app.command("launch", cls=_Command)(launch.launch)
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,6 +66,28 @@ def _snugfit(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        code = _respond(words)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes both streams once more as it exits.
+        for descriptor in _closed_pipes():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return 1
+    return code
+
+
+def _closed_pipes() -> list[int]:
+    """Those of standard output and error whose reader has left, as `head` does."""
+    with suppress(AttributeError, OSError):  # they may not be files
+        streams = select.poll()
+        for stream in (sys.stdout, sys.stderr):
+            streams.register(stream, select.POLLOUT)
+        return [descriptor for descriptor, events in streams.poll(0) if events & (select.POLLERR | select.POLLHUP)]
+    return []
+
+
+def _respond(words: list[str]) -> int:
     as_json = "--json" in (words[: words.index("--")] if "--" in words else words)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -56,6 +101,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         code, result = error.exit_code, error.result | _failure(error.exit_code, str(error))
         note(f"{'stopped' if isinstance(error, StoppedError) else 'error'}: {error}")
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _closed_pipes():
+            raise
         code, result = 1, _failure(1, f"{type(error).__name__}: {error}")
         sys.excepthook(type(error), error, error.__traceback__)
     if as_json and result is not None and os.environ.get("RANK", "0") == "0":
@@ -71,11 +118,23 @@ def _run(words: list[str]) -> Any:
     except typer.Exit:
         return None
     except typer.TyperException as error:
-        raise InputError(f"{error.format_message().rstrip('.')}. See --help.") from None
+        raise InputError(_usage_mistake(error, words)) from None
     except (KeyboardInterrupt, typer.Abort):
         raise StoppedError("Interrupted. Run the same command to go on.") from None
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         raise InputError(f"{error.filename}: {error.strerror}. Choose another path.") from None
+
+
+def _usage_mistake(error: typer.TyperException, words: list[str]) -> str:
+    from snugfit.recipe.mistakes import key_for_option
+
+    option = getattr(error, "option_name", "")
+    if words[0] in _TAKE_OVERRIDES and option.startswith("--") and (key := key_for_option(option)):
+        parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        value = shlex.quote(dict(pairwise(parts)).get(option, "VALUE"))
+        return f"No such option: {option}. A recipe's key takes no dashes: write {key}={value}"
+    message = error.format_message().rstrip(".")
+    return f"{message}{'' if message.endswith('?') else '.'} See --help."
 
 
 def _failure(code: int, message: str) -> dict[str, Any]:
