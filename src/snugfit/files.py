@@ -34,10 +34,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        # safetensors makes its files readable by their owner alone, whatever the umask.
-        for file in partial.rglob("*.safetensors"):
-            with suppress(OSError):  # some drives have no permissions
-                file.chmod(partial.stat().st_mode & 0o666)
+        follow_umask(partial)
         replaced = path.with_name(f".{path.name}.replaced")
         if path.exists():
             shutil.rmtree(replaced, ignore_errors=True)
@@ -46,6 +43,13 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors makes its files readable by their owner alone. The folder that they are in was made as usual."""
+    for file in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # some drives have no permissions
+            file.chmod(folder.stat().st_mode & 0o666)
 
 
 def nearest_path(wrong: str | Path) -> Path | None:

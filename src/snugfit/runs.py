@@ -97,6 +97,13 @@ class ModelSource:
     trust_remote_code: bool = False
     run: RunFolder | None = None
 
+    @property
+    def checkpoint(self) -> str | None:
+        """Its name, if this is a run's checkpoint and not its result."""
+        if self.run and self.adapter and self.adapter.is_relative_to(self.run.checkpoints):
+            return self.adapter.parent.name
+        return None
+
 
 def find_model(name: str | Path, *, trust_remote_code: bool = False) -> ModelSource:
     """`name` is a run folder or one of its checkpoints, an adapter's folder, a model's folder or a hub id."""

@@ -116,7 +116,14 @@ def test_a_span_changes_no_loss_and_the_result_is_as_readable_as_its_neighbours(
     train(tiny_model, output="usual")
     train(tiny_model, "fit.recompute_layers=2", "fit.recompute_span=2")
     assert record()["fit"]["recompute_span"] == 2 and losses() == pytest.approx(losses("usual"), rel=1e-5)
-    assert len({file.stat().st_mode for file in Path("run/adapter").iterdir()}) == 1
+    assert len({file.stat().st_mode for file in Path("run").glob("*/**/*.*") if file.is_file()}) == 1
+
+
+def test_a_checkpoint_s_score_is_not_taken_for_the_result_s(tiny_model, unplanned):
+    train(tiny_model, "train.steps=1")
+    tasks = write_jsonl("tasks.jsonl", [{"task_id": 1, "prompt": "Set x to 1.", "tests": "assert x == 1"}])
+    snugfit.evaluate("run/checkpoints/step-1", tasks=tasks, max_new_tokens=2)
+    assert list(Path("run/eval").rglob("*.json")) == [Path("run/eval/step-1/tasks.json")]
 
 
 def test_speed_settings_change_neither_the_mask_nor_the_loss(tiny_model):

@@ -168,7 +168,8 @@ def _answered_in_all(tasks: list[Task], files: list[list[Answer]]) -> list[Task]
 
 def _default_folder(client: Client, *, is_evaluated: bool) -> Path:
     if is_evaluated and client.source and client.source.run:
-        return client.source.run.path / "eval"
+        # The report and the model card take what lies in eval/ itself for the result's score.
+        return client.source.run.path / "eval" / (client.source.checkpoint or "")
     return Path("evals") / (re.sub(r"[^\w.-]+", "-", client.model).strip("-.")[-100:] or "model")
 
 

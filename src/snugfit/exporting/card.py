@@ -32,13 +32,9 @@ def describe(source: ModelSource) -> dict[str, Any]:
         recipe = run.recipe().model_dump(mode="json", exclude_none=True, exclude=_UNTOLD)
         manifest = read_json_object(run.manifest_file) if run.manifest_file.is_file() else {}
         facts |= {"recipe": _without_paths(recipe), "counts": manifest.get("counts", {})}
-        if not is_checkpoint(source):  # the scores are the final model's
+        if not source.checkpoint:  # the scores are the final model's
             facts |= {"scores": _scores(run), "training": _before_and_after(run)}
     return facts
-
-
-def is_checkpoint(source: ModelSource) -> bool:
-    return bool(source.run and source.adapter and source.adapter.is_relative_to(source.run.checkpoints))
 
 
 def _without_paths(value: Any, key: str = "") -> Any:

@@ -12,7 +12,7 @@ from snugfit.console import note, warn
 from snugfit.data.rendering import Renderer, load_renderer
 from snugfit.errors import InputError
 from snugfit.exporting import settings
-from snugfit.exporting.card import describe, is_checkpoint
+from snugfit.exporting.card import describe
 from snugfit.exporting.destination import check_replaceable, read_record, staged, write_record
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.options import checked_dtype
@@ -62,7 +62,7 @@ def export(
     dtype = checked_dtype(format, dtype)
     source = find_loadable(_downloaded_adapter(str(run)) or run, trust_remote_code=trust_remote_code)
     if out is None:
-        if not source.run or is_checkpoint(source):
+        if not source.run or source.checkpoint:
             raise InputError(f"{run} is not a run folder, so the export needs a place. Give it with --out.")
         out = source.run.path / (_GGUF if format == "gguf" else format)
     path = Path(out).expanduser().resolve()

@@ -21,7 +21,7 @@ from torch.distributed import checkpoint as dcp
 
 from snugfit.console import warn
 from snugfit.errors import InputError
-from snugfit.files import write_json
+from snugfit.files import follow_umask, write_json
 from snugfit.training.optimizing import LossScale
 from snugfit.training.progress import Progress
 from snugfit.training.ranks import is_lost_process
@@ -58,6 +58,7 @@ def save(folder: Path, learner: Learner, progress: Progress, write_extras: Calla
         partial.mkdir(parents=True)
 
     def commit() -> None:
+        follow_umask(partial)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         state = {
             "progress": asdict(progress),
