@@ -74,6 +74,7 @@ class StepClock(TrainerCallback):
         self.step_seconds: list[float] = []
         self.first_loss: float | None = None
         self.trained_weights = 0
+        self.dtypes: list[str] = []
 
     @property
     def seconds(self) -> float:
@@ -81,6 +82,7 @@ class StepClock(TrainerCallback):
 
     def on_step_begin(self, *_: object, model: torch.nn.Module, **__: object) -> None:
         self.trained_weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        self.dtypes = sorted({str(weight.dtype) for weight in model.parameters()})
         self._started = now()
 
     def on_step_end(self, *_: object, **__: object) -> None:
@@ -91,7 +93,7 @@ class StepClock(TrainerCallback):
             self.first_loss = logs.get("loss")
 
     def figures(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("step_seconds", "first_loss", "trained_weights")}
+        return {name: getattr(self, name) for name in ("step_seconds", "first_loss", "trained_weights", "dtypes")}
 
 
 class StepMemory(StepClock):
@@ -134,6 +136,8 @@ def serve(train: Callable[..., None]) -> None:
     """`train(job, steps, clock, **settings)` is to tell the clock of each step, as transformers' Trainer does."""
     job = json.loads(sys.argv[1])
     steps = read_steps(job)
+    if count := job.get("trial_rows"):  # neighbours in length, so that they need as little padding as a whole step
+        steps = [steps[0][(job["batch_size"] - count) // 2 :][:count]]
     tokens = sum(len(row["input_ids"]) for step in steps for row in step)
     ids = steps[0][0]["input_ids"][:WARM_UP_TOKENS]
     warm_up = [{"input_ids": ids, "labels": [IGNORED, *ids[1:]]}]

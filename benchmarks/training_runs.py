@@ -64,7 +64,7 @@ def run_snugfit(options: Namespace, keys: list[str]) -> Result:
         command = [sys.executable, "-m", "snugfit", "train", *keys, f"output={folder}/run", "--json"]
         done = subprocess.run(command, env=environment(options), capture_output=True, text=True)
         if done.returncode:
-            raise RunError("snugfit", done.stderr + done.stdout)
+            raise RunError("snugfit", done.stderr)
         lines = [json.loads(line) for line in Path(folder, "run", "metrics.jsonl").read_text().splitlines()]
         fit = json.loads(Path(folder, "run", "run.json").read_text())["fit"]  # the plan's, unless memory ran out
     trained, steps = json.loads(done.stdout.splitlines()[-1]), [line for line in lines if "seconds" in line]

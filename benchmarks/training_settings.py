@@ -22,6 +22,7 @@ FASTEST: dict[str, list[Settings]] = {
 # The selective kinds keep attention's output, which is what costs most to compute again in a long row.
 FASTEST_RECOMPUTING: dict[str, list[Settings]] = {name: [_RECOMPUTE] for name in FASTEST} | {
     "trl": [_RECOMPUTE | {"selective": True}],
+    "unsloth": [_RECOMPUTE | {"selective": True}],
     "axolotl": [_RECOMPUTE | {"selective_checkpointing": True}],
 }
 

@@ -68,7 +68,7 @@ def _fastest_settings(options: Namespace, name: str, job: dict[str, Any]) -> Set
     if len(candidates) == 1:
         return candidates[0]
     say(f"trial of {name}")
-    trials = run_driver(options, name, job | {"steps": 1, "batch_size": rows}, candidates)
+    trials = run_driver(options, name, job | {"trial_rows": rows}, candidates)
     return max(trials, key=lambda trial: trial["speed"])["settings"]
 
 

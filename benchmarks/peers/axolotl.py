@@ -1,26 +1,26 @@
-"""Axolotl, on rows that are already tokenized."""
+"""Axolotl, on rows that are already tokenized.
+
+It averages the mean losses of the micro-batches, so its loss equals the others' only in a step of one pass.
+"""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from axolotl.cli.config import load_cfg
-from axolotl.common.datasets import load_datasets
+from axolotl.common.datasets import TrainDatasetMeta
 from axolotl.train import execute_training, setup_model_and_trainer
+from datasets import Dataset
 from training_peers import DEVICE, LEARNING_RATE, Job, StepClock, Steps, serve
 
 
 def train(job: Job, steps: Steps, clock: StepClock, micro_batch: int, recompute: bool = False, **own: Any) -> None:
     folder = Path(job["folder"])
     rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for step in steps for row in step]
-    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {
         "base_model": job["model"],
         "output_dir": str(folder / "run"),
-        "datasets": [{"path": str(folder / "rows.jsonl"), "ds_type": "json", "type": None}],
-        "dataset_prepared_path": str(folder / "prepared"),
-        "dataset_num_proc": 1,
-        "shuffle_merged_datasets": False,
+        "datasets": [{"path": "unused"}],  # it must be named, though the rows are handed over below
         "curriculum_sampling": True,  # keeps the rows' order
         "sequence_len": max(len(row["input_ids"]) for row in rows),
         "adapter": "lora",
@@ -47,7 +47,8 @@ def train(job: Job, steps: Steps, clock: StepClock, micro_batch: int, recompute:
         settings |= {"lora_mlp_kernel": False, "lora_qkv_kernel": True, "lora_o_kernel": True, "pad_to_multiple_of": 1}
     (folder / "config.yaml").write_text(json.dumps(settings | own))
     config = load_cfg(str(folder / "config.yaml"))
-    trainer, *_ = setup_model_and_trainer(config, load_datasets(cfg=config))
+    data = TrainDatasetMeta(train_dataset=Dataset.from_list(rows), total_num_steps=len(steps))
+    trainer, *_ = setup_model_and_trainer(config, data)
     trainer.add_callback(clock)
     execute_training(config, trainer, None)
 

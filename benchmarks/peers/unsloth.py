@@ -38,6 +38,7 @@ def train(job: Job, steps: Steps, clock: StepClock, micro_batch: int, recompute:
         max_length=None,
         weight_decay=0.0,
         gradient_checkpointing=recompute,
+        gradient_checkpointing_kwargs={"selective": True} if own.pop("selective", False) else None,
         **own,
     )
     data = Dataset.from_list(rows)
