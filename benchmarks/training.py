@@ -4,6 +4,7 @@
     python benchmarks/training.py speed LONG_ROWS.jsonl --recompute --batch-size 2
     python benchmarks/training.py memory
     python benchmarks/training.py launch DATA.jsonl
+    python benchmarks/training.py profile DATA.jsonl
 
 All train the same adapter on the same tokens in the same order, each in a process of its own. The plain loop and TRL
 run in this environment, and the others in that of `--peer`. Memory is read from /proc, so this needs Linux.
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from training_launch import measure_launch
 from training_memory import measure_memory
+from training_profile import measure_profile
 from training_settings import FASTEST
 from training_speed import measure_speed
 
@@ -49,6 +51,8 @@ def parse() -> argparse.Namespace:
     memory.set_defaults(measure=measure_memory, batch_size=1)
     launch = measures.add_parser("launch", parents=[common, timed], help="seconds to the first step, against TRL")
     launch.set_defaults(measure=measure_launch)
+    profile = measures.add_parser("profile", parents=[common, timed], help="where snugfit's time goes, on a CPU")
+    profile.set_defaults(measure=measure_profile)
 
     options = parser.parse_args()
     if "peer" in options:

@@ -18,7 +18,7 @@ from snugfit.training.ranks import Ranks
 def train(job: Job, steps: Steps, clock: StepClock) -> None:
     recipe, config, data = inspect(load_recipe(overrides=job["recipe_keys"]))
     target, workload = present_target(recipe.hardware), Workload(recipe, Rows.of(data.train))
-    settings = Fitter(recipe, Tracer(Ghost(config, recipe), threads=target.threads), workload, target).leanest()
+    settings = Fitter(recipe, Tracer(Ghost(config, recipe), target.attention), workload, target).leanest()
     learner = build_learner(recipe, settings, Ranks(DEVICE))
     for rows in steps:
         samples = [Sample(np.array(row["input_ids"], np.int32), np.array(row["labels"]) != IGNORED) for row in rows]

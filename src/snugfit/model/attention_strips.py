@@ -60,7 +60,7 @@ class StripAttention(torch.autograd.Function):
         output, sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
         for strip in layout.in_turn(layout.parts(strips)):
             results = _FORWARD(*_inputs(strip, query, key, value), is_causal=True, scale=scale)
-            _merge(strip, output, sums, *(result[0].transpose(0, 1)[strip.lead :] for result in results))
+            _merge(strip, output, sums, *(_tokens_first(result)[strip.lead :] for result in results))
             del results
         ctx.save_for_backward(query, key, value, output, sums)
         ctx.layout, ctx.scale = layout, scale
@@ -76,7 +76,7 @@ class StripAttention(torch.autograd.Function):
             given, answers = _heads_first(grad[strip.rows]), _heads_first(output[strip.rows])
             inputs = _inputs(strip, query, key, value)
             grads = _BACKWARD(given, *inputs, answers, _heads_first(own_sums), 0.0, True, scale=ctx.scale)
-            _add(strip, totals, *(result[0].transpose(0, 1) for result in grads))
+            _add(strip, totals, *map(_tokens_first, grads))
             del inputs, grads
         return *totals, None, None
 
@@ -84,8 +84,8 @@ class StripAttention(torch.autograd.Function):
 def _inputs(strip: Strip, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     # The backward kernel gives a thread to each head of the keys, of which a few would leave threads idle.
     groups = query.shape[1] // key.shape[1]
-    shared = (tensor.index_select(0, strip.keys).repeat_interleave(groups, dim=1) for tensor in (key, value))
-    return [_heads_first(tensor) for tensor in (query[strip.rows], *shared)]
+    shared = (_heads_first(tensor.index_select(0, strip.keys)).repeat_interleave(groups, 0) for tensor in (key, value))
+    return [_heads_first(query[strip.rows]), *shared]
 
 
 def _merge(strip: Strip, output: Tensor, sums: Tensor, answers: Tensor, own_sums: Tensor) -> None:
@@ -106,4 +106,9 @@ def _add(strip: Strip, totals: list[Tensor], query: Tensor, key: Tensor, value: 
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+    """Each head is a batch of its own, so that the kernel's results for it lie together in the cache."""
+    return tensor.transpose(0, 1)[:, None]
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return tensor[:, 0].transpose(0, 1)

@@ -30,7 +30,8 @@ class Kernels:
 
     def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._prefers_onednn(left, right):
-            return torch.ops.mkldnn._linear_pointwise.default(left, right.T.contiguous(), bias, "none", [], "")
+            matrix = right.T[None].contiguous()[0]  # with two dimensions, torch would transpose on one thread
+            return torch.ops.mkldnn._linear_pointwise.default(left, matrix, bias, "none", [], "")
         return left @ right if bias is None else torch.addmm(bias, left, right)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:

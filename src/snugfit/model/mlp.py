@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.model.head import chunk_tokens
 from snugfit.model.kernels import Kernels
 from snugfit.model.norms import RmsNorm
 from snugfit.model.pointwise import gated, gated_backward
@@ -87,5 +86,5 @@ class _BackwardInTiles(torch.autograd.Function):
 
 def _tiles(x: Tensor) -> list[slice]:
     # Large enough that reading a 4-bit weight again for each is a small part of its product.
-    size = 8 * chunk_tokens(x.shape[-1])
+    size = max(1024, x.shape[-1])
     return [slice(start, start + size) for start in range(0, x.shape[-2], size)]

@@ -43,13 +43,15 @@ class _Linear:
         scale = layer.scaling[name] / (1 - dropout_of(layer))
         return cls(layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight, scale)
 
-    def matrix(self, dtype: torch.dtype) -> Tensor:
+    def matrix(self, dtype: torch.dtype, merged: bool) -> Tensor:
         """[outputs, inputs], made anew for each use."""
         weight: Any = self.base.weight
         if state := getattr(weight, "quant_state", None):
             weight = dequantize(weight.data, state)
         elif isinstance(self.base, Conv1D):
             weight = weight.T
+        if merged and self.a is not None and self.b is not None:
+            return torch.addmm(weight.to(dtype), self.b, self.a, alpha=self.scale)
         return weight.to(dtype)
 
     def weights(self) -> tuple[Tensor | None, ...]:
@@ -63,6 +65,7 @@ class _Job:
     prelude: Prelude | None
     dropout: float
     needs_values: bool
+    merged: bool  # whether the adapters are added to the matrices, instead of their outputs to the layers'
 
     def joined_a(self) -> Tensor | None:
         parts = [linear.a * linear.scale for linear in self.linears if linear.a is not None]
@@ -109,9 +112,12 @@ def project(
     dropout = max(map(dropout_of, layers))
     if dropout and layers[1:]:  # each draws a mask of its own
         return [project([layer], kernels, x, prelude, second, needs_values)[0] for layer in layers]
-    job = _Job([_Linear.of(layer) for layer in layers], kernels, prelude, dropout, needs_values)
-    weights = [weight for linear in job.linears for weight in linear.weights()]
     rows = x.flatten(0, -2) if prelude else x.flatten(0, -2).to(kernels.dtype)
+    # Merging is less work when there are more rows than a matrix has. In 16 bits it would round the adapter away.
+    is_tall = isinstance(layers[0], LoraLayer) and len(rows) >= min(layers[0].in_features, layers[0].out_features)
+    merged = is_tall and kernels.dtype == torch.float32 and not dropout
+    job = _Job([_Linear.of(layer) for layer in layers], kernels, prelude, dropout, needs_values, merged)
+    weights = [weight for linear in job.linears for weight in linear.weights()]
     second = second.flatten(0, -2) if second is not None and second.ndim > 2 else second
     return [output.unflatten(0, x.shape[:-1]) for output in _Projections.apply(job, rows, second, *weights)]
 
@@ -135,8 +141,8 @@ class _Projections(torch.autograd.Function):
                 outputs.append(inputs.new_empty(len(inputs), linear.base.out_features))
                 continue
             bias = None if linear.base.bias is None else linear.base.bias.to(dtype)
-            outputs.append(kernels.product(inputs, linear.matrix(dtype).T, bias))
-            if linear.b is not None:
+            outputs.append(kernels.product(inputs, linear.matrix(dtype, job.merged).T, bias))
+            if linear.b is not None and not job.merged:
                 outputs[-1].addmm_(own, linear.b.to(dtype).T)
 
         reads_inputs = a is not None or any(linear.base.weight.requires_grad for linear in job.linears)
@@ -160,24 +166,24 @@ class _Projections(torch.autograd.Function):
         elif job.prelude:
             inputs = job.prelude.forward(x, second)
 
-        grad_a = None if grad_low_rank is None else (grad_low_rank.T @ _kept(inputs, dropped)).T
+        grad_a = None if grad_low_rank is None else _kept(inputs, dropped).T @ grad_low_rank
         of_weights: list[Tensor | None] = []
         for (linear, grad), own, own_grad_a in zip(pairs, _columns(low_rank, job), _columns(grad_a, job), strict=True):
             weight, bias, a, _ = linear.weights()
             of_weights += [
                 None if weight is None else inputs.T @ grad if isinstance(linear.base, Conv1D) else grad.T @ inputs,
                 grad.sum(0) if bias is not None and bias.requires_grad else None,
-                *((None, None) if a is None else (own_grad_a.T.float() * linear.scale, (own.T @ grad).T)),
+                *((None, None) if a is None else (own_grad_a.T.float() * linear.scale, grad.T @ own)),
             ]
         return None, grad_x, grad_second, *of_weights
 
 
 def _input_gradient(job: _Job, grads: Sequence[Tensor], grad_low_rank: Any, dropped: Tensor | None) -> Tensor:
     kernels, (first, *others) = job.kernels, job.linears
-    total = kernels.product(grads[0], first.matrix(kernels.dtype))
+    total = kernels.product(grads[0], first.matrix(kernels.dtype, job.merged))
     for linear, grad in zip(others, grads[1:], strict=True):
-        kernels.add_product(total, grad, linear.matrix(kernels.dtype))
-    if (a := job.joined_a()) is None:
+        kernels.add_product(total, grad, linear.matrix(kernels.dtype, job.merged))
+    if job.merged or (a := job.joined_a()) is None:
         return total
     if dropped is None:
         return total.addmm_(grad_low_rank, a)
