@@ -33,8 +33,6 @@ FAST_FAMILIES = frozenset(
         "starcoder2",
     }
 )
-# Where the backward pass starts: tensors, each with its gradient.
-Seeds = list[tuple[Tensor, Tensor]]
 
 
 def why_plain(config: PreTrainedConfig) -> str | None:
@@ -89,20 +87,27 @@ class Policy(nn.Module):
 
     def accumulate(self, pack: Pack, loss: Loss, scale: float) -> Tensor:
         """The pack's summed loss; `scale` times its gradient is added to the weights' gradients."""
-        value, seeds = self(pack, loss, scale)
-        seeds = [seed for seed in seeds if seed[0].requires_grad]  # none does when only the head is adapted
-        torch.autograd.backward([tensor for tensor, _ in seeds], [gradient for _, gradient in seeds])
+        value, seed = self(pack, loss, scale)
+        if seed is not None and seed.requires_grad:  # it does not when only the head is adapted
+            seed.backward()
         return value
 
-    def forward(self, pack: Pack, loss: Loss, scale: float | None) -> tuple[Tensor, Seeds]:
+    def forward(self, pack: Pack, loss: Loss, scale: float | None) -> tuple[Tensor, Tensor | None]:
+        """The loss, and a number whose gradient is the rest of the loss's: that of everything below the head."""
         with self.precision.autocast(self.device):
             features, auxiliary = self._features(pack)
         head = Head(self.logits, features, self.tensor(pack.targets), scale)
         del features
         value = loss(head)
         if scale is None or head.gradient is None:
-            return value, []
-        return value, [(head.features, head.gradient), *self._balance_seeds(auxiliary, pack, scale)]
+            return value, None
+        # As one number, neither tensor has to stay alive through the backward pass.
+        seed = (head.features * head.gradient).sum()
+        if auxiliary is not None and self.training:
+            # A MoE's auxiliary loss is a mean over the pass, so it counts once for each of its supervised tokens.
+            weight = getattr(self.core.config, "router_aux_loss_coef", 0.0) * pack.supervised_tokens
+            seed = seed + auxiliary * (weight * scale)
+        return value, seed
 
     def logits(self, features: Tensor) -> Tensor:
         return features
@@ -115,13 +120,6 @@ class Policy(nn.Module):
             parts.append(output.logits[0, branch.shared :])
         whole = torch.cat(parts) if parts[1:] else parts[0]
         return whole.index_select(0, self.tensor(pack.sources)), getattr(output, "aux_loss", None)
-
-    def _balance_seeds(self, auxiliary: Tensor | None, pack: Pack, scale: float) -> Seeds:
-        """A MoE's auxiliary loss is a mean over the pass, so it counts once for each of its supervised tokens."""
-        if auxiliary is None or not self.training:
-            return []
-        weight = getattr(self.core.config, "router_aux_loss_coef", 0.0) * pack.supervised_tokens
-        return [(auxiliary, torch.full_like(auxiliary, weight * scale))]
 
 
 class PackedPolicy(Policy):
@@ -150,8 +148,7 @@ class PackedPolicy(Policy):
             layout=layout,
         )
         hidden = output.last_hidden_state.squeeze(0)
-        # Either way a tensor of its own: FSDP warns of an output that is a view.
-        features = hidden.clone() if self._is_picked_by_last_layer else hidden.index_select(0, layout.sources)
+        features = hidden if self._is_picked_by_last_layer else hidden.index_select(0, layout.sources)
         return features, self._auxiliary_loss(output)
 
     def _auxiliary_loss(self, output: Any) -> Tensor | None:

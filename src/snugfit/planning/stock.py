@@ -12,7 +12,7 @@ from snugfit.model.devices import Precision
 from snugfit.model.head import Loss
 from snugfit.model.kernels import Kernels
 from snugfit.model.packing import Pack
-from snugfit.model.policy import Policy, Seeds
+from snugfit.model.policy import Policy
 from snugfit.model.projections import project_one
 
 
@@ -48,7 +48,7 @@ class StockPolicy(Policy):
         output.loss.backward()  # with the logits still alive in `output`
         return output.loss
 
-    def forward(self, pack: Pack, loss: Loss, scale: float | None) -> tuple[Tensor, Seeds]:
+    def forward(self, pack: Pack, loss: Loss, scale: float | None) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError("a stock plan has no validation pass")
 
 
