@@ -155,7 +155,8 @@ def test_the_card_s_own_kernels_follow_the_formula(prefix, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_a_pass_never_waits_for_the_card(method, tiny_model):
-    trained = make_learner(tiny_model, method, precision="fp16", device="cuda", recompute_layers=1).policy
+    trained = make_learner(tiny_model, method, precision="fp16", device="cuda").policy
+    trained.recompute(1)
     (pack,) = make_packs(related_samples(), 4096, share_prefixes=True)
     trained.accumulate(pack, token_loss(trained, pack), 1.0)
     torch.cuda.set_sync_debug_mode("error")

@@ -39,9 +39,9 @@ def test_every_family_with_every_fit_setting(family, method, tmp_path, _either_a
     expected = plain_gradients(stock_twin(learner, folder, tmp_path / "adapter"), samples)
     for budget, layers, share in itertools.product([1, 48, 4096], [0, 1, 2], [True, False]):
         fit = {"micro_batch_tokens": budget, "recompute_layers": layers, "share_prefixes": share}
-        learner.use(replace(learner.settings, offload=layers == 2, **fit))
+        learner.settings = replace(learner.settings, offload=layers == 2, **fit)
         assert_equals_plain_loop(learner, expected, samples)
-    learner.use(replace(learner.settings, offload=False, recompute_span=2))
+    learner.settings = replace(learner.settings, offload=False, recompute_span=2)
     assert_equals_plain_loop(learner, expected, samples)
     assert learner.mean_loss([of_tokens(samples)]) == pytest.approx(expected[0], rel=1e-5)
 
@@ -76,7 +76,7 @@ def test_a_recomputed_mlp_works_in_tiles_and_skips_its_last_product(method, tmp_
     learner, flops = make_learner(folder, method), {}
     expected = plain_gradients(stock_twin(learner, folder, tmp_path / "a"), samples)
     for layers in (0, 2):
-        learner.use(replace(learner.settings, recompute_layers=layers))
+        learner.settings = replace(learner.settings, recompute_layers=layers)
         with Products() as counter:
             assert_equals_plain_loop(learner, expected, samples)
         flops[layers] = counter.flops
@@ -164,7 +164,7 @@ def test_accumulation_equals_one_batch_for_very_uneven_rows(tiny_model, tmp_path
     samples = [sample(random_ids(110, targets), targets) for targets in (1, 2, 30, 100)]
     expected = plain_gradients(stock_twin(learner, tiny_model, tmp_path), samples)
     for rows_in_a_pass in (1, 2, 4):
-        learner.use(replace(learner.settings, micro_batch_tokens=110 * rows_in_a_pass))
+        learner.settings = replace(learner.settings, micro_batch_tokens=110 * rows_in_a_pass)
         assert_equals_plain_loop(learner, expected, samples)
 
 

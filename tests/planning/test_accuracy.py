@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import peaks
 import pytest
@@ -74,6 +75,18 @@ def test_so_it_is_for_uneven_rows_that_share_prefixes(recomputed, tmp_path):
     measured = real_peak(recipe, plan.run_settings(), samples)
     print(f"{plan.peak_bytes / measured - 1:+.2%}")
     assert plan.peak_bytes == pytest.approx(measured, rel=0.02)
+
+
+def test_shorter_passes_recompute_less_and_stay_within_the_plan(tmp_path):
+    folder = save_tiny_model(tmp_path / "model", **_DEEPER, intermediate_size=512)
+    rows = [{"prompt": str(size), "completion": "?" * size} for size in (2000, 950, 450)]
+    keys = "data.split=[1,0,0] fit.micro_batch_tokens=1024 fit.recompute_layers=3"
+    recipe = snugfit.load_recipe(overrides=job(folder, *keys.split(), rows=rows))
+    plan, (longest, *others) = snugfit.plan(recipe), [row[0] for row in snugfit.prepare(recipe).train]
+    fixed = plan.run_settings()
+    adapting = replace(fixed, planned_tokens=len(longest))
+    assert fixed.planned_tokens is None and [adapting.recomputed_in(len(one), 5) for one in others] == [1, 0]
+    assert real_peak(recipe, fixed, others) < real_peak(recipe, adapting, others) < plan.peak_bytes
 
 
 def test_each_process_of_a_sharded_run_is_within_five_percent(tmp_path):

@@ -57,6 +57,20 @@ def test_spans_are_for_when_the_inputs_fit_neither_on_the_card_nor_on_the_host()
     assert spanned.tokens_per_second < 0.95 * offloaded.tokens_per_second
 
 
+def test_a_few_long_rows_do_not_make_the_others_recompute(tiny_model):
+    rows = [{"prompt": str(index), "completion": "?" * (4000 if index == 0 else 900)} for index in range(16)]
+    wide = "hidden_size=4096 intermediate_size=14336 num_hidden_layers=16"
+    keys = [f"model_overrides.{key}" for key in wide.split()]
+    keys += ["hardware.gpu=t4", "train.precision=fp16", "train.batch_size=16", "data.split=[1,0,0]"]
+    recipe = snugfit.load_recipe(overrides=job(tiny_model, *keys, "hardware.memory=9GiB", rows=rows))
+    made = snugfit.plan(recipe)
+    settings = made.run_settings()
+    assert settings.micro_batch_tokens < 4000 < settings.planned_tokens
+    assert settings.recomputed_in(1000, 16) < settings.recompute_layers
+    alike = snugfit.plan(recipe.replace({"fit.recompute_layers": settings.recompute_layers}))
+    assert made.tokens_per_second > 1.05 * alike.tokens_per_second
+
+
 def test_a_plan_says_when_the_recipe_overrules_the_size_given(tiny, capsys):
     assert plan(f"{tiny} train.steps=2 hardware.gpu=t4", rows=1000).steps == 2
     assert "train.steps decides how long the run is, whatever --rows says" in capsys.readouterr().err

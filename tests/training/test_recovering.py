@@ -57,10 +57,11 @@ def test_a_step_that_runs_out_of_memory_is_redone_with_leaner_settings(kind, tin
 
 @pytest.mark.parametrize(("can_offload", "offload", "span"), [(True, True, 1), (False, False, 5)])
 def test_the_last_saving_is_in_the_inputs_of_recomputed_layers(can_offload, offload, span):
-    settings = Settings("lora", "fp32", 4096, 0)
+    settings = Settings("lora", "fp32", 4096, 0, planned_tokens=4000)
     while leanest := leaner(settings, 1000, 30, can_offload):
         settings = leanest
     assert (settings.recompute_layers, settings.offload, settings.recompute_span) == (30, offload, span)
+    assert settings.planned_tokens is None
 
 
 def test_with_nothing_leaner_left_the_run_is_saved(tiny_model, cli, shortage, unplanned):

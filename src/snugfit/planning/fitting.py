@@ -16,6 +16,7 @@ from snugfit.recipe import Recipe
 from snugfit.training.settings import Settings, leanest_span
 
 _BUDGETS = [2**power for power in range(8, 16)]
+_FEWEST_FOR_FULL_SPEED = 1024
 # More memory has to buy more speed than this, which is within the error of the estimate.
 _WORTHWHILE = 1.02
 # Their activations overflow fp16.
@@ -81,7 +82,7 @@ class Fitter:
         sampling_batch = 1 if fit.sampling_batch == "auto" else fit.sampling_batch
         shardings = ["replicate", "shard"][: 1 + can_shard] if fit.sharding == "auto" else [fit.sharding]
         for sharding in ["shard"] if fit.offload_optimizer else shardings:
-            yield Settings(
+            start = Settings(
                 method,
                 precision,
                 self._budgets()[0],
@@ -93,6 +94,15 @@ class Fitter:
                 sampling_batch=sampling_batch if recipe.objective.samples else None,
                 compile=fit.compile is True,
             )
+            yield self._with_budget(start, start.micro_batch_tokens)
+
+    def _with_budget(self, settings: Settings, budget: int) -> Settings:
+        settings = replace(settings, micro_batch_tokens=budget)
+        # Elsewhere a layer may keep cast weights, which do not shrink with the pass.
+        scales = settings.method != "full" and not self.tracer.stock and not why_plain(self.tracer.ghost.config)
+        if scales and not settings.sharded and self.recipe.fit.recompute_layers == "auto":
+            return replace(settings, planned_tokens=len(self.workload.worst_packs(settings)[0]))
+        return settings
 
     def _fitting(self, start: Settings) -> Iterator[Settings]:
         """From the smallest pass up, each with the least recomputation that it needs, while that gains speed.
@@ -104,15 +114,15 @@ class Fitter:
             yield settings
             # A larger pass needs no less recomputation, so these are the most that it can reach.
             speed, now = self._speed(settings), settings.micro_batch_tokens
-            hopes = {size: self._speed(replace(settings, micro_batch_tokens=size)) for size in budgets if size > now}
+            hopes = {size: self._speed(self._with_budget(settings, size)) for size in budgets if size > now}
             if speed * _WORTHWHILE >= max(hopes.values(), default=0):
                 return
             enough = next(size for size, hope in hopes.items() if hope * _WORTHWHILE >= max(hopes.values()))
-            leap = replace(settings, micro_batch_tokens=enough)
+            leap = self._with_budget(settings, enough)
             if self._seems_to_fit(settings, enough) and self.fits(leap):
                 yield leap
                 return
-            settings = self._least_recomputation(replace(start, micro_batch_tokens=min(hopes)))
+            settings = self._least_recomputation(self._with_budget(start, min(hopes)))
             if settings and self._speed(settings) * _WORTHWHILE < speed:
                 return
 
@@ -140,7 +150,9 @@ class Fitter:
         if self.recipe.fit.micro_batch_tokens != "auto":
             return [self.recipe.fit.micro_batch_tokens]
         longest, most = self.workload.longest, self.workload.most_tokens_on_a_device(self.target.count)
-        return sorted({longest, *(min(budget, most) for budget in _BUDGETS if budget > longest)})
+        # A long row has a pass to itself, so the usual rows can have shorter passes, which recompute less.
+        least = min(longest, max(self.workload.median, longest // 4, _FEWEST_FOR_FULL_SPEED - 1))
+        return sorted({longest, *(min(budget, most) for budget in _BUDGETS if budget > least)})
 
     def _recomputation(self) -> list[int]:
         layers, wanted = self.tracer.ghost.layer_count, self.recipe.fit.recompute_layers

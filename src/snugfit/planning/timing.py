@@ -105,6 +105,7 @@ class TimeModel:
         """Of the rows, over all devices. `traced_at` is a budget whose trace may stand for that of `settings`."""
         attention = self._attention(settings)
         effort = self._workload.effort(settings, self._window(), attention)
+        settings = self._of_a_usual_pass(settings, effort)
         pack = self._workload.worst_packs(
             replace(settings, micro_batch_tokens=traced_at or settings.micro_batch_tokens)
         )[0]
@@ -128,6 +129,13 @@ class TimeModel:
         return effort.tokens / (
             self._with_communication(seconds, settings, effort, rates) + self._update(settings, rates)
         )
+
+    def _of_a_usual_pass(self, settings: Settings, effort: Effort) -> Settings:
+        if not settings.planned_tokens or not settings.recompute_layers or not effort.sizes:
+            return settings
+        layers = [settings.recomputed_in(size, self._tracer.ghost.layer_count) for size in effort.sizes]
+        usual = statistics.fmean(layers, [size * count for size, count in effort.sizes.items()])
+        return replace(settings, recompute_layers=round(usual), planned_tokens=None)
 
     def _attention(self, settings: Settings) -> Attention:
         head_size = attention_width(self._config) // max(1, getattr(self._config, "num_attention_heads", 0))

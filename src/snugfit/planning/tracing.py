@@ -45,7 +45,8 @@ class Tracer:
     def timeline(self, settings: Settings, pack: Pack, learning: bool = True) -> list[Stretch]:
         """The whole model's pass, in order. Layers that look alike and are treated alike behave alike."""
         count = self.ghost.layer_count
-        recomputed = [learning and index < settings.recompute_layers for index in range(count)]
+        dropping = settings.recomputed_in(len(pack), count) if learning else 0
+        recomputed = [index < dropping for index in range(count)]
         by_treatment = {treatment: self._trace(settings, pack, learning, treatment) for treatment in set(recomputed)}
         traces = [by_treatment[treatment] for treatment in recomputed]
         input_bytes = (
@@ -60,7 +61,7 @@ class Tracer:
 
         forward, backward = ([stretch(phase, layer) for layer in range(count)] for phase in ("forward", "backward"))
         again: dict[int, list[Stretch]] = {}
-        for span in spans(sum(recomputed), settings.recompute_span):
+        for span in spans(dropping, settings.recompute_span):
             # The inputs of all but the first are dropped, and made again when the backward pass reaches the last.
             again[span[-1]] = [replace(forward[layer], phase="backward") for layer in span[:-1]]
             for layer in span[1:]:

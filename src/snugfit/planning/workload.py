@@ -1,6 +1,7 @@
 """The rows of a run, as far as memory and time depend on them."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -57,6 +58,7 @@ class Effort:
     attended: float  # pairs of a query and a key
     attended_again: float  # those that the backward pass computes once more
     tokens: float  # of the step's rows, on all devices
+    sizes: Counter[int]  # how many passes of each length the steps have
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,12 @@ class Workload:
     def validation_tokens(self) -> int:
         new = self._objective.max_new_tokens * self._objective.is_rewarded
         return int((self.validation.lengths + new).sum()) if self.validation else 0
+
+    @cached_property
+    def median(self) -> int:
+        """Of the samples, where those are the rows."""
+        is_known = self._objective.name == "sft" and self.train.split is not None
+        return int(np.median(self.train.lengths)) if is_known else self.longest
 
     @property
     def longest_sample(self) -> int:
@@ -134,9 +142,10 @@ class Workload:
 
     def _effort(self, settings: Settings, window: int | None, attention: Attention) -> Effort:
         usual, _ = self._steps
-        totals = np.zeros(6)
+        totals, sizes = np.zeros(6), Counter[int]()
         for step in self._packed(settings)[: len(usual)]:
             packs = max(step, key=lambda share: sum(map(len, share)))
+            sizes.update(map(len, packs))
             pairs = [int(np.minimum(pack.positions + 1, window or math.inf).sum()) for pack in packs]
             calls = [attention_calls(pack, attention) for pack in packs]
             again = sum(count for count, made in zip(pairs, calls, strict=True) if made > 1 and attention != "strips")
@@ -149,7 +158,8 @@ class Workload:
                 again,
             )
         tokens = sum(tokens_of(sample) for samples in usual for sample in samples)
-        return Effort(*(np.append(totals, tokens) / len(usual)).tolist())
+        passes, blocks, computed, targets, attended, attended_again = (totals / len(usual)).tolist()
+        return Effort(passes, blocks, computed, targets, attended, attended_again, tokens / len(usual), sizes)
 
     def heaviest_step(self, settings: Settings) -> Sequence[Sample]:
         sizes = [max((len(pack) for share in step for pack in share), default=0) for step in self._packed(settings)]

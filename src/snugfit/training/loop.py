@@ -198,8 +198,8 @@ class Loop:
                 "memory, or set hardware.reserved to what other programs hold, and run the same command again."
             )
         changed = [f"fit.{key}={value}" for key, value in asdict(settings).items() if value != getattr(current, key)]
-        warn(f"Out of memory. The same rows are tried again with {' '.join(changed).lower()}.")
-        self.learner.use(settings)
+        warn(f"Out of memory. The same rows are tried again with {changed[0].lower()}.")
+        self.learner.settings = settings
         self.journal.update(fit=asdict(settings))
 
     def _between_layers(self, *_: object) -> None:

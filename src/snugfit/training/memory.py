@@ -72,6 +72,7 @@ class MemoryCap:
 
 def leaner(settings: Settings, longest_row: int, layers: int, can_offload: bool) -> Settings | None:
     """The next settings to try, the cheapest saving first."""
+    settings = replace(settings, planned_tokens=None)  # or a smaller pass would fill the memory again
     if settings.micro_batch_tokens > longest_row:
         return replace(settings, micro_batch_tokens=max(longest_row, settings.micro_batch_tokens // 2))
     if settings.recompute_layers < layers:

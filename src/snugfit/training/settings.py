@@ -18,10 +18,17 @@ class Settings:
     sampling_batch: int | None = None  # for an objective that samples
     recompute_span: int = 1
     compile: bool = False
+    planned_tokens: int | None = None  # the pass that `recompute_layers` is for, if shorter ones may recompute fewer
 
     @property
     def sharded(self) -> bool:
         return self.sharding == "shard"
+
+    def recomputed_in(self, tokens: int, layers: int) -> int:
+        """In the same memory, a pass of half the length keeps the activations of twice the layers."""
+        if not self.planned_tokens or tokens >= self.planned_tokens:
+            return self.recompute_layers
+        return max(0, layers - (layers - self.recompute_layers) * self.planned_tokens // tokens)
 
 
 def leanest_span(layers: int) -> int:

@@ -37,6 +37,7 @@ def accumulate(objective: Objective, pack: Pack, scale: float) -> Tensor:
 class Learner:
     def __init__(self, objective: Objective, train: Train, settings: Settings, ranks: Ranks) -> None:
         self.objective, self.policy, self.ranks = objective, objective.policy, ranks
+        self.settings = settings
         self.weights = self.policy.trainable()
         self.optimizer = make_optimizer(self.weights.values(), train)
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
@@ -44,11 +45,6 @@ class Learner:
         # Gradients are allocated once, so that memory is the same in every pass of every step.
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight)
-        self.use(settings)
-
-    def use(self, settings: Settings) -> None:
-        self.settings = settings
-        self.policy.recompute(settings.recompute_layers, settings.offload, settings.recompute_span)
 
     def compute_gradients(self, samples: Sequence[Sample], size: float | None = None) -> StepResult:
         """Leave the clipped gradient of the summed loss over `size`, by default the supervised tokens' number."""
@@ -62,7 +58,7 @@ class Learner:
         tallies = self.objective.tallies.zero_()
         torch._foreach_zero_(self._gradients())
         scale = self.loss_scale.value if self.loss_scale else 1 / size
-        total = sum((accumulate(self.objective, pack, scale) for pack in packs), self._zero())
+        total = sum((self._pass(pack, scale) for pack in packs), self._zero())
         gradients = self._gradients()
         if not self.settings.sharded:
             self.ranks.sum_in_place(gradients)
@@ -101,6 +97,12 @@ class Learner:
         if self.settings.sharded:
             self.policy.reshard()  # type: ignore[operator]  # FSDP waits for a backward pass to do it
         return self.ranks.sum(total[None])[0] / size if size else math.nan
+
+    def _pass(self, pack: Pack, scale: float) -> Tensor:
+        settings = self.settings
+        count = settings.recomputed_in(len(pack), len(self.policy.layers))
+        self.policy.recompute(count, settings.offload, settings.recompute_span)
+        return accumulate(self.objective, pack, scale)
 
     def _own_packs(self, samples: Sequence[Sample]) -> tuple[list[Pack], int]:
         """This process's packs, and the number of tokens in everyone's."""
