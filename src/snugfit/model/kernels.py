@@ -57,7 +57,7 @@ def card_attention(capability: tuple[int, int]) -> Attention:
 
 @cache
 def has_slow_blas() -> bool:
-    """torch gives fp32 products to MKL, which keeps its best kernels for Intel's CPUs. oneDNN goes by features."""
+    """torch gives fp32 products to MKL, which is slower than oneDNN on AMD's CPUs. docs/benchmarks.md has the rates."""
     is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
     if not (is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return False
