@@ -258,7 +258,7 @@ def overflow(monkeypatch):
 
         def build_spoilt(*arguments):
             learner = build(*arguments)
-            learner.policy.layers[0].mlp.register_forward_hook(spoil)
+            learner.policy.layers[0].register_forward_hook(spoil)
             return learner
 
         monkeypatch.setattr(training, "build_learner", build_spoilt)
