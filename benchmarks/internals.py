@@ -13,8 +13,8 @@ import snugfit
 from snugfit.checking.whole_runs import byte_tokenizer
 from snugfit.cli.main import main as run_command
 from snugfit.data.sample import Sample
-from snugfit.model import kernel_choice
 from snugfit.model.devices import find_device
+from snugfit.model.kernel_choice import Kernels
 from snugfit.model.packing import make_packs
 from snugfit.objectives.hints import from_answer as hint_from_answer
 from snugfit.objectives.hints import from_feedback as hint_from_feedback
@@ -106,4 +106,4 @@ def traced_pass(shape: dict, card: str, method: str, tokens: int, *, compiled: b
 
 def without_onednn() -> AbstractContextManager:
     """Return a context in which snugfit leaves every matmul to torch's default library."""
-    return patch.object(kernel_choice, "has_slow_blas", lambda: False)
+    return patch.object(Kernels, "_prefers_onednn", lambda *_: False)

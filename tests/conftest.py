@@ -11,6 +11,8 @@ os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Tiny models gain nothing from threads, and the test workers would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each test has a cache of its own, and timings taken beside other tests would give it any precision and library.
+os.environ["SNUGFIT_MEASURE_CPU"] = "0"
 
 import pytest
 import torch

@@ -22,7 +22,7 @@ HALF = torch.float16
 # Each function, with its arguments and the number of large tensors that it allocates. A tuple is a tensor's shape.
 CASES = [
     (layers.rms_norm, [HIDDEN, HIDDEN[1:], 0.0, 1e-6, HALF], 1),
-    (layers.rms_norm_backward, [HIDDEN, HIDDEN, HIDDEN[1:], 0.0, 1e-6, False], 1),
+    (layers.rms_norm_backward, [HIDDEN, HIDDEN, HIDDEN[1:], 0.0, 1e-6, False, HIDDEN], 1),
     (layers.gated, [INNER, INNER, None], 1),
     (layers.gated_backward, [INNER, INNER, INNER, None], 2),
     (layers.rotated, [(4096, 28, 128), ANGLES, ANGLES], 1),

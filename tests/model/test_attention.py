@@ -15,7 +15,6 @@ from snugfit.model.attention.layout import Layout
 from snugfit.model.devices import Device, find_device
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.packing import make_packs
-from snugfit.objectives.objective import token_loss
 
 CPU = find_device(on_cpu=True)
 
@@ -49,7 +48,8 @@ def assert_follows_formula(pack, way, window, dtype, tolerance, device=CPU, head
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(len(pack), heads, head_size).to(dtype) for heads in (4, 2, 2, 4))
     leaves = [tensor.requires_grad_() for tensor in inputs]
-    found = attend(*(leaf.to(device.place) for leaf in leaves), Layout(pack, device, way), 0.2, 0.0, window).cpu()
+    inputs = (leaf.to(device.place) for leaf in leaves)
+    found = attend(None, *inputs, Layout(pack, device, way), 0.2, 0.0, window).cpu()
     expected = by_formula(*leaves, seen, 0.2).to(dtype)
     results = ([output, *torch.autograd.grad(output, leaves, grad)] for output in (found, expected))
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
@@ -132,13 +132,12 @@ def test_the_card_s_own_kernels_follow_the_formula(prefix, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_a_pass_never_waits_for_the_card(method, tiny_model):
-    trained = make_learner(tiny_model, method, precision="fp16", device="cuda").policy
-    trained.recompute(1)
+    learner = make_learner(tiny_model, method, precision="fp16", device="cuda", recompute_layers=1, keep_attention=True)
     (pack,) = make_packs(related_samples(), 4096, share_prefixes=True)
-    trained.accumulate(pack, token_loss(trained, pack), 1.0)
+    learner.accumulate(pack, 1.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = trained.accumulate(pack, token_loss(trained, pack), 1.0)
+        loss = learner.accumulate(pack, 1.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

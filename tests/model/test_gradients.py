@@ -71,8 +71,7 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_recomputed_mlp_works_in_tiles_and_skips_its_last_product(method, tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_choice, "has_slow_blas", lambda: False)
+def test_a_recomputed_mlp_works_in_tiles_and_skips_its_last_product(method, tmp_path):
     folder = save_tiny_model(tmp_path / "model", mlp_bias=True)
     samples = [sample(random_ids(700, seed), 50) for seed in range(4)]  # more than one tile
     learner, flops = make_learner(folder, method), {}

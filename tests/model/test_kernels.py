@@ -10,7 +10,8 @@ from tiny import save_tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import snugfit
-from snugfit.model import head, kernel_choice
+from snugfit.model import head
+from snugfit.model.cpu_matmuls import CpuMatmuls
 from snugfit.model.devices import Device
 from snugfit.model.quantizing import dequantize
 from snugfit.step import building
@@ -29,10 +30,10 @@ class Operations(TorchDispatchMode):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("is_slow", [True, False])
 @pytest.mark.parametrize(("family", "method"), [("qwen2", "lora"), ("gpt2", "lora"), ("qwen2", "full")])
-def test_onednn_multiplies_where_the_blas_is_slow(family, method, is_slow, monkeypatch, tmp_path):
-    monkeypatch.setattr(kernel_choice, "has_slow_blas", lambda: is_slow)
+def test_onednn_multiplies_where_the_blas_is_slow(family, method, is_slow, tmp_path):
+    device = Device("cpu", "any", has_bf16=False, is_present=True, cpu_matmuls=CpuMatmuls(onednn=is_slow))
     folder = save_tiny_model(tmp_path / "model", family)
-    learner, samples = make_learner(folder, method), [*related_samples(), sample(random_ids(600), 550)]
+    learner, samples = make_learner(folder, method, device=device), [*related_samples(), sample(random_ids(600), 550)]
     with Operations() as seen:
         learner.compute_gradients(samples)
     assert ("_linear_pointwise" in seen.names) == is_slow

@@ -48,10 +48,6 @@ def test_onednns_linear_layer():
     assert_close(internals.onednn_linear(*arguments), functional.linear(*arguments))
 
 
-def test_amx_is_allowed_only_on_a_cpu_that_has_it():
-    assert internals.may_use_amx() in (False, bool(torch.cpu.get_capabilities().get("amx_tile"))), CHANGED
-
-
 def test_a_marked_tensor_is_compiled_once_for_all_lengths():
     graphs = []
     double = torch.compile(lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from snugfit.data.rendering import Renderer
+from snugfit.model.cpu_matmuls import CpuMatmuls
 from snugfit.model.devices import find_device
 from snugfit.sampling.decoding import joined_linears, slots
 from snugfit.sampling.decoding.decoder import Decoder
@@ -76,10 +78,9 @@ def test_a_learner_is_decoded_in_its_own_types(method, precision, gap, tmp_path)
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("rows", [(range(2, 129), range(129)), ((), range(2, 129)), ((), range(2, 3))])
 def test_each_matmul_for_an_x86_cpu_gives_the_same_logits(rows, monkeypatch):
-    monkeypatch.setattr(joined_linears, "has_slow_blas", lambda: True)
     for name, value in zip(("_FEWEST_WEIGHTS", "_ROWS_FOR_SLOW_MKL", "_ROWS_FOR_ONEDNN"), (0, *rows), strict=True):
         monkeypatch.setattr(joined_linears, name, value)
-    assert decoding_gap(adapted(), CPU, graphs=False) < 1e-5
+    assert decoding_gap(adapted(), replace(CPU, cpu_matmuls=CpuMatmuls(onednn_for_few_rows=True)), graphs=False) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])

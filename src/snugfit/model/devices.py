@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from snugfit.model.library_internals import may_use_amx
+from snugfit.model.cpu_matmuls import CpuMatmuls, fastest_matmuls
 
 Kind = Literal["cpu", "cuda", "mps"]
 _VOLTA, _AMPERE = (7, 0), (8, 0)
@@ -22,10 +22,11 @@ class Device:
 
     kind: Kind
     name: str
-    has_bf16: bool  # whether it multiplies bf16 matrices in hardware, rather than by slow emulation
+    has_bf16: bool  # whether it multiplies bf16 matrices in hardware, and faster than fp32 ones
     capability: tuple[int, int] = (0, 0)  # CUDA's compute capability
     place: torch.device = torch.device("cpu")  # noqa: RUF009  # an absent card's fake tensors are on the CPU
     is_present: bool = False
+    cpu_matmuls: CpuMatmuls = CpuMatmuls()  # noqa: RUF009  # it is frozen
 
     @classmethod
     def cuda(cls, name: str, capability: tuple[int, int], **presence: Any) -> "Device":
@@ -142,10 +143,8 @@ def find_device(on_cpu: bool = False, index: int | None = None) -> Device:
     if kind == "mps":
         name, has_bf16 = torch.backends.mps.get_name(), torch.backends.mps.is_macos_or_newer(14, 0)
         return Device("mps", name, has_bf16, place=torch.device(torch_name, 0), is_present=True)
-    features = torch.cpu.get_capabilities()
-    # On a CPU without matrix units for bf16 (AMX), bf16 is several times slower than fp32.
-    has_bf16 = bool(features.get("amx_bf16") and may_use_amx())
-    return Device("cpu", str(features.get("cpu_name") or platform.machine()), has_bf16, is_present=True)
+    name, matmuls = str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()), fastest_matmuls()
+    return Device("cpu", name, matmuls.bf16, is_present=True, cpu_matmuls=matmuls)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -54,6 +54,12 @@ def _layer_shape(config: Any, kind: str, reuses_keys: bool) -> LayerShape:
     return LayerShape(heads, key_heads, size, window, 0 if reuses_keys else cached)
 
 
+def has_dropout(config: Any) -> bool:
+    """Return whether the model's own layers draw random numbers in training, so that two passes differ."""
+    settings = config.get_text_config().to_dict()
+    return any(value for key, value in settings.items() if key.endswith(("dropout", "pdrop", "jitter_noise")))
+
+
 def active_experts(config: Any) -> int:
     """Return how many experts each token chooses in a mixture of experts."""
     names = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"

@@ -1,9 +1,7 @@
 """Choosing the kernels for attention, matmuls and pointwise work that are fastest on a device."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -76,19 +74,6 @@ class Kernels:
         return total.addmm_(left, right)
 
     def _prefers_onednn(self, left: Tensor, right: Tensor) -> bool:
-        if self.device.is_accelerator or self.dtype != torch.float32 or not has_slow_blas():
+        if self.dtype != torch.float32 or not self.device.cpu_matmuls.onednn:
             return False
         return len(left) >= (_FEWEST_ROWS if right.stride(0) == 1 else _FEWEST_ROWS_TO_TRANSPOSE)
-
-
-@cache
-def has_slow_blas() -> bool:
-    """Whether this is an AMD CPU, on which torch's usual library for fp32 matmuls, MKL, is slower than oneDNN."""
-    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
-    if not (is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
-    # oneDNN generates code for each shape, and each pack's length is a new shape. At their default sizes, its two
-    # caches would grow to 600 MiB.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "32")
-    return True

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # These act on a list of tensors with a few kernels, instead of one kernel for each tensor.
 zero_all, multiply_all = torch._foreach_zero_, torch._foreach_mul_
@@ -20,15 +21,17 @@ copy_all = torch._foreach_copy_
 # Unlike `scaled_dot_product_attention`, these return and take the logarithm of each softmax's denominator.
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+# The operations behind `scaled_dot_product_attention` and `varlen_attn` that never hold all the attention scores.
+FUSED_ATTENTION_KERNELS = {
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_varlen_attn",
+}
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-
-
-def may_use_amx() -> bool:
-    """Ask the operating system for permission to use the matrix units of an Intel CPU."""
-    return torch.cpu._init_amx()
 
 
 def compile_for_any_length(tensor: Tensor) -> None:

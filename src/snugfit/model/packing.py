@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 
 from snugfit.data.sample import Sample
 
+# Keeping a prefix between passes takes a pass of its own, which is not worth it for fewer tokens than this.
+_SHORTEST_KEPT_PREFIX = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Branch:
@@ -76,8 +79,39 @@ def make_packs(samples: Iterable[Sample], budget: int, *, share_prefixes: bool) 
     return [*packs, _lay_out(group, size)] if group else packs
 
 
+def by_common_prefix(packs: Iterable[Pack]) -> list[tuple[int, list[Pack]]]:
+    """Group consecutive packs whose samples all begin with the same long prefix, and give its length with each group.
+
+    The length is 0 for a pack that is in a group by itself.
+    """
+    groups: list[tuple[int, list[Pack]]] = []
+    for pack in packs:
+        if groups:
+            length, group = groups[-1]
+            limit = min(length or _unsupervised_trunk(group[0]), _unsupervised_trunk(pack))
+            common = min(limit, _common_length(group[0].samples[0], pack.samples[0]))
+            # Every pack of a group but the last skips the prefix. A shorter prefix must not make the group save less.
+            if common >= _SHORTEST_KEPT_PREFIX and common * len(group) >= length * (len(group) - 1):
+                groups[-1] = common, [*group, pack]
+                continue
+        groups.append((0, [pack]))
+    return groups
+
+
+def pack_of(input_ids: NDArray[np.integer]) -> Pack:
+    """Return a pack of one sample, in which only the last token is supervised."""
+    is_last = np.arange(len(input_ids)) == len(input_ids) - 1
+    return _lay_out([(Sample(input_ids.astype(np.int32), is_last), 0)], len(input_ids))
+
+
 def smallest_pack() -> Pack:
-    return _lay_out([(Sample(np.zeros(2, dtype=np.int32), np.ones(2, dtype=np.bool_)), 0)], 2)
+    return pack_of(np.zeros(2, dtype=np.int32))
+
+
+def _unsupervised_trunk(pack: Pack) -> int:
+    """Return how many tokens at the start of the row are shared by all its samples, and predict no supervised token."""
+    first, *others = pack.branches
+    return min(int(pack.sources.min()), len(first.path) - 1, *(branch.shared for branch in others))
 
 
 def _order(sample: Sample) -> bytes:

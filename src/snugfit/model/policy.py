@@ -10,7 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from snugfit.model.attention.dispatch import set_attention
-from snugfit.model.attention.layout import Layout
+from snugfit.model.attention.layout import NO_REUSE, Layout, Reuse
 from snugfit.model.devices import Device
 from snugfit.model.dimensions import active_experts
 from snugfit.model.experts import group_experts
@@ -71,19 +71,19 @@ class Policy(nn.Module):
         # The cache would keep a 16-bit copy of every weight alive for the whole pass.
         return torch.autocast(self.device.place.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
-    def measure(self, pack: Pack, loss: Loss) -> Tensor:
+    def measure(self, pack: Pack, loss: Loss, reuse: Reuse = NO_REUSE) -> Tensor:
         """Run the model on the pack without a gradient, and return the result of `loss` for the pack's `Head`."""
         with torch.no_grad():
-            return self(pack, loss, None)[0]
+            return self(pack, loss, None, reuse)[0]
 
-    def accumulate(self, pack: Pack, loss: Loss, scale: float) -> Tensor:
+    def accumulate(self, pack: Pack, loss: Loss, scale: float, reuse: Reuse = NO_REUSE) -> Tensor:
         """Return the pack's summed loss, and add `scale` times its gradient to the weights' gradients."""
-        value, seed = self(pack, loss, scale)
+        value, seed = self(pack, loss, scale, reuse)
         if seed is not None and seed.requires_grad:  # It needs no gradient when only the head is adapted.
             seed.backward()
         return value
 
-    def forward(self, pack: Pack, loss: Loss, scale: float | None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, pack: Pack, loss: Loss, scale: float | None, reuse: Reuse) -> tuple[Tensor, Tensor | None]:
         """Run the model and `loss` on the pack. Return the loss, and a scalar to call `backward()` on.
 
         The head has already computed the gradient of the loss, times `scale`, with respect to the final hidden states.
@@ -91,7 +91,7 @@ class Policy(nn.Module):
         gradient is computed and the scalar is None.
         """
         with self.autocast():
-            features, auxiliary = self._features(pack)
+            features, auxiliary = self._features(pack, reuse)
         head = self._head(features, self.tensor(pack.targets), scale)
         del features
         value = loss(head)
@@ -113,10 +113,11 @@ class Policy(nn.Module):
     def _head(self, features: Tensor, targets: Tensor, scale: float | None) -> Head:
         return Head(self.logits, features, targets, scale, Kernels(self.device, self.precision.compute))
 
-    def _features(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
+    def _features(self, pack: Pack, reuse: Reuse) -> tuple[Tensor, Tensor | None]:
         """Run the decoder on the pack, and return the hidden states that predict its supervised tokens.
 
-        The second result is the router's auxiliary loss for a mixture of experts, and otherwise None.
+        The second result is the router's auxiliary loss for a mixture of experts, and otherwise None. The plain path
+        reuses nothing.
         """
         parts = []
         for branch in pack.branches:
@@ -147,11 +148,11 @@ class PackedPolicy(Policy):
         together = chunks_at_once(self.core.get_output_embeddings().weight, self.kernels) if is_lean else 1
         return Head(self.logits, features, targets, scale, self.kernels, together)
 
-    def _features(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        layout = Layout(pack, self.device, self.kernels.attention)
+    def _features(self, pack: Pack, reuse: Reuse) -> tuple[Tensor, Tensor | None]:
+        layout = Layout(pack, self.device, self.kernels.attention, reuse)
         output = self.core.get_decoder()(
-            input_ids=self.tensor(pack.input_ids)[None],
-            position_ids=layout.positions[None],
+            input_ids=self.tensor(pack.input_ids[reuse.skipped :])[None],
+            position_ids=layout.positions[None, reuse.skipped :],
             # transformers passes a mask with four dimensions on as it is, instead of building a square one.
             attention_mask=layout.positions.new_empty(1, 1, 0, 0),
             use_cache=False,

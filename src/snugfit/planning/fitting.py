@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from snugfit.model.devices import Device
+from snugfit.model.dimensions import has_dropout
 from snugfit.model.torch_compile import should_compile
 from snugfit.model.weights.dequantizing import stored_format
 from snugfit.planning.hardware import Target
@@ -23,6 +24,8 @@ _BUDGETS = [2**power for power in range(8, 16)]
 _FEWEST_FOR_FULL_SPEED = 1024
 # Settings that use more memory must be faster by this factor. A smaller gain is within the error of the estimate.
 _WORTHWHILE = 1.02
+# Keeping attention's output only removes work, so a smaller gain can be trusted.
+_WORTH_KEEPING_ATTENTION = 1.005
 # A plan that is slightly wrong runs out of memory on a nearly full card. Settings that use more than 95% of it must
 # therefore be at least 3% faster than those that do not.
 _COMFORTABLE_SHARE, _WORTH_THE_RISK = 0.95, 1.03
@@ -89,7 +92,8 @@ class Fitter:
         return self.workload.tokens / (self.workload.tokens / speed + self.workload.batches.steps * sampling)
 
     def _fastest(self, method: str, with_streaming: bool) -> Settings | None:
-        fitting = {start: list(self._fitting(start)) for start in self._starts(method)}
+        starts = [way for start in self._starts(method) for way in self._ways_to_share_prefixes(start)]
+        fitting = {start: list(self._fitting(start)) for start in starts}
         speeds = {settings: self._speed(settings) for found in fitting.values() for settings in found}
         for start, found in fitting.items():
             if with_streaming and not found and self._may_stream(start) and (streamed := self._streaming(start)):
@@ -100,7 +104,34 @@ class Fitter:
             ranks = {one: (bool(one.stream_layers), self.teacher_choices.index(one.teacher_weights)) for one in speeds}
             speeds = {one: speed for one, speed in speeds.items() if ranks[one] == min(ranks.values())}
         fastest = max(speeds.values())
-        return self._with_sampling_batch(next(one for one, speed in speeds.items() if speed * _WORTHWHILE >= fastest))
+        chosen = next(one for one, speed in speeds.items() if speed * _WORTHWHILE >= fastest)
+        return self._with_sampling_batch(self._with_attention_kept(chosen))
+
+    def _ways_to_share_prefixes(self, start: Settings) -> list[Settings]:
+        """Return `start`, and a variant that keeps a shared prefix between passes if the model and data allow that."""
+        recipe = self.recipe
+        # With dropout, the prefix would not be the same in each pass. A recurrent layer has no keys and values to keep.
+        is_random = recipe.objective.record.is_supervised and (recipe.tuning.dropout or has_dropout(self.model.config))
+        is_recurrent = any(layer.state for layer in self.model.layer_shapes)
+        may_keep = recipe.fit.keep_prefix and start.share_prefixes and not (start.sharded or is_random or is_recurrent)
+        if may_keep and self.workload.longest_kept_prefix(start):
+            return [start, replace(start, keep_prefix=True)]
+        return [start]
+
+    def _with_attention_kept(self, settings: Settings) -> Settings:
+        """Return settings that keep attention's output, if that is faster even with more layers recomputed for it."""
+        config, keeping = self.model.text_config, replace(settings, keep_attention=True)
+        # Only the output of a fused kernel without dropout can be kept.
+        is_fused = self.target.device.has_fused_attention(self.tracer.precision(settings).compute)
+        is_plain = self.model.why_plain or "attention" in settings.plain_kernels or not is_fused
+        is_unsuited = is_plain or has_dropout(config) or getattr(config, "attn_logit_softcapping", None)
+        if not self.recipe.fit.keep_attention or is_unsuited or settings.recompute_span > 1:
+            return settings
+        speed = self._speed(settings) * _WORTH_KEEPING_ATTENTION
+        if self._speed(keeping) < speed:
+            return settings
+        found = self._least_recomputation(keeping)
+        return self._with_store(found) if found and self._speed(self._with_store(found)) >= speed else settings
 
     def _may_stream(self, start: Settings) -> bool:
         return self.recipe.fit.stream_layers == "auto" and start.can_stream
@@ -297,7 +328,7 @@ class Fitter:
         span, offloads = self.recipe.fit.recompute_span, self._offloads(start)
         if span not in ("auto", 1):
             return [replace(start, recompute_span=int(span))]
-        can_span = span == "auto" and not offloads[0] and not start.sharded
+        can_span = span == "auto" and not (offloads[0] or start.sharded or start.keep_attention)
         most = leanest_span(self._recomputation()[-1]) if can_span and not self.model.why_plain else 1
         whole = [replace(start, offload=offload) for offload in offloads]
         return whole + [replace(start, recompute_span=size) for size in range(2, most + 1)]

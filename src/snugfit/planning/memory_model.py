@@ -120,6 +120,7 @@ class MemoryModel:
         for pack in self._workload.worst_packs(settings):
             timeline = self._tracer.timeline(settings, pack)
             during = self._during(timeline, resident, settings)
+            during["activations"] += self._kept_prefix_bytes(settings)
             if self.teacher:
                 during["activations"] += self.teacher.kept_bytes(settings, pack)
                 phases.append(
@@ -153,6 +154,14 @@ class MemoryModel:
                 phase, parts, host + self.server.host_bytes(settings), disk, self.server.fits_its_cards(settings)
             )
         return Memory(phase, parts, host, disk)
+
+    def _kept_prefix_bytes(self, settings: Settings) -> int:
+        """Return the bytes of a prefix's keys and values in all layers, and of their gradients, if they are kept."""
+        if not settings.keep_prefix:
+            return 0
+        elements = sum(2 * layer.key_heads * layer.head_size for layer in self._model.layer_shapes)
+        size = self._tracer.precision(settings).compute.itemsize
+        return 2 * elements * size * self._workload.longest_kept_prefix(settings)
 
     def _during(self, timeline: list[Stage], resident: dict[str, int], settings: Settings) -> dict[str, int]:
         alive, moments = 0, []

@@ -23,7 +23,7 @@ from snugfit.planning.plans import Plan, Range
 from snugfit.planning.stock import StockFitter, StockTracer
 from snugfit.planning.time_model import measured_rates, table_rates
 from snugfit.planning.tracing import Tracer
-from snugfit.planning.workload import Rows, Workload
+from snugfit.planning.workload import FORWARD_SHARE, Rows, Workload
 from snugfit.recipe import Recipe, RecipeSource, as_recipe
 from snugfit.recipe.schema import Hardware
 from snugfit.step.optimizer import peak_learning_rate
@@ -33,7 +33,6 @@ _ROWS_WITHOUT_DATA = 1000
 _MOST_ROWS = 10**8
 _TIME_RANGE = Range(0.7, 1.0, 1.6)
 _SAMPLING_TIME_RANGE = Range(0.1, 1.0, 1.6)  # responses may be far shorter than their limit
-_FORWARD_SHARE = 0.45  # the time of a forward pass, as a share of a training pass without recomputation
 _MOST_VALIDATIONS = 10
 
 
@@ -106,7 +105,7 @@ def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = No
         rates = measured_rates(target, settings.precision, model.text_config.hidden_size)
     speed = fitter.tokens_per_second(settings, rates)
     eval_every = _eval_every(recipe, workload)
-    validated = (1 + math.ceil(steps / eval_every)) * workload.validation_tokens * _FORWARD_SHARE
+    validated = (1 + math.ceil(steps / eval_every)) * workload.validation_tokens * FORWARD_SHARE
     seconds = (_SAMPLING_TIME_RANGE if fitter.memory.sampling else _TIME_RANGE).times(
         (workload.tokens + validated) / speed
     )
@@ -160,7 +159,7 @@ def _what_was_measured(target: Target, settings: Settings) -> str | None:
 def _eval_every(recipe: Recipe, workload: Workload) -> int:
     if recipe.train.eval_every != "auto":
         return recipe.train.eval_every
-    affordable = 0.1 * workload.tokens / max(1, workload.validation_tokens * _FORWARD_SHARE)
+    affordable = 0.1 * workload.tokens / max(1, workload.validation_tokens * FORWARD_SHARE)
     # Validate at least twice, so that a run that is going wrong shows it by the half-way point.
     return math.ceil(workload.batches.steps / min(_MOST_VALIDATIONS, max(2, int(affordable))))
 

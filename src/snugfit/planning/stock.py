@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from snugfit.model.attention.dispatch import set_attention
-from snugfit.model.attention.layout import Attention
+from snugfit.model.attention.layout import NO_REUSE, Attention, Reuse
 from snugfit.model.devices import Device
 from snugfit.model.head import Loss
 from snugfit.model.kernel_choice import Kernels
@@ -47,7 +47,7 @@ class StockPolicy(Policy):
         AttentionInterface.register(name, partial(_linear_memory_attention, precision.compute if flash else None))
         set_attention(self.core, name)
 
-    def accumulate(self, pack: Pack, loss: Loss, scale: float) -> Tensor:
+    def accumulate(self, pack: Pack, loss: Loss, scale: float, reuse: Reuse = NO_REUSE) -> Tensor:
         ids = self.tensor(pack.input_ids).view(self._rows, -1)
         with torch.autocast("cpu", self.precision.compute, enabled=self._autocast):
             output = self.core(input_ids=ids, labels=ids, use_cache=False)
@@ -127,7 +127,7 @@ class StockFitter(Fitter):
         """
         rows_in_a_pass = tracer.micro_batch * target.count
         batch_size = -(-recipe.train.batch_size // rows_in_a_pass) * rows_in_a_pass
-        recipe = recipe.replace({"train.batch_size": batch_size, "fit.compile": False})
+        recipe = recipe.replace({"train.batch_size": batch_size, "fit.compile": False, "fit.keep_attention": False})
         rows = Rows.alike(max(len(workload.train.lengths), batch_size), recipe.data.max_length)
         return cls(recipe, tracer, Workload(recipe, rows), target)
 

@@ -134,7 +134,8 @@ class TimeModel:
             replace(settings, micro_batch_tokens=traced_at or settings.micro_batch_tokens)
         )[0]
         busy = calls = copying = 0.0
-        timeline = self._tracer.timeline(settings, pack)
+        # Attention's work is counted apart from the trace, so one trace serves whether or not its output is kept.
+        timeline = self._tracer.timeline(replace(settings, keep_attention=False), pack)
         for stage in timeline:
             times = effort.targets / len(pack.targets) if stage.phase == "head" else effort.computed / len(pack)
             work = stage.usage
@@ -166,11 +167,12 @@ class TimeModel:
 
     def _attention_flops(self, settings: Settings, has_no_grad_pass: bool) -> float:
         # The backward pass does two and a half times the forward pass's work.
-        times = 3.5 + has_no_grad_pass + _layers_run_again(settings) / max(1, self._model.layer_count)
+        times, repeats = 3.5 + has_no_grad_pass, _layers_run_again(settings) / max(1, self._model.layer_count)
         flops = 0.0
         for layer, count in Counter(self._model.layer_shapes).items():
             effort = self._workload.effort(settings, layer.window, self._tracer.attention(settings))
-            flops += 4 * count * layer.heads * layer.head_size * (times * effort.attended + effort.attended_again)
+            again = 0 if settings.keep_attention else repeats * effort.attended + effort.attended_again
+            flops += 4 * count * layer.heads * layer.head_size * (times * effort.attended + again)
         return flops
 
     def _weight_traffic(self, settings: Settings) -> float:

@@ -118,7 +118,8 @@ class Tracer:
     def _trace(self, settings: Settings, pack: Pack, learning: bool, recomputed: bool) -> Trace:
         shape = len(pack), len(pack.targets), tuple((branch.shared, branch.own) for branch in pack.branches)
         types, taught = self.precision(settings), sum(len(one.teacher or ()) for one in attempts_in(pack.samples))
-        key = settings.method, settings.plain_kernels, settings.compile, types, shape, taught, learning, recomputed
+        kernels = settings.plain_kernels, settings.compile, settings.keep_attention and learning
+        key = settings.method, kernels, types, shape, taught, learning, recomputed
         if key not in self._traces:
             try:
                 self._traces[key] = self._run(settings, pack, learning, recomputed)

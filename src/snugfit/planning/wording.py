@@ -86,6 +86,8 @@ def _settings(plan: Plan) -> str:
         "one row a pass" if budget == 1 else f"{budget:,} tokens a pass",
         f"{settings.recompute_layers} of {plan.layers} layers recomputed",
         f"in spans of {settings.recompute_span}" if settings.recompute_span > 1 else "",
+        "attention's output kept" if settings.keep_attention else "",
+        "prefix kept between passes" if settings.keep_prefix else "",
         f"{settings.sampling_batch} responses sampled at once" if settings.sampling_batch else "",
         _TEACHERS.get(settings.teacher_weights or "", ""),
         "compiled" if settings.compile else "",

@@ -14,13 +14,14 @@ from snugfit.data.sample import Row, Sample
 from snugfit.data.store import Split
 from snugfit.model.attention.layout import Attention
 from snugfit.model.attention.varlen import groups_of
-from snugfit.model.packing import Pack
+from snugfit.model.packing import Pack, by_common_prefix
 from snugfit.objectives.objective import objective_class
 from snugfit.recipe import Recipe
 from snugfit.step.batches import Batches, packs_by_device, tokens_of
 from snugfit.step.settings import Settings
 
 _ROWS_TO_LOOK_AT = 1024
+FORWARD_SHARE = 0.45  # the time of a forward pass, as a share of a training pass without recomputation
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Workload:
         self._packs: dict[Hashable, list[list[list[Pack]]]] = {}
         self._worst: dict[Hashable, list[Pack]] = {}
         self._worst_validation: dict[Hashable, list[Pack]] = {}
+        self._kept_prefixes: dict[Hashable, int] = {}
         self._efforts: dict[Hashable, Effort] = {}
 
     @property
@@ -146,8 +148,17 @@ class Workload:
             self._worst_validation[key] = _worst([pack for share in shares for pack in share])[:1]
         return self._worst_validation[key]
 
+    def longest_kept_prefix(self, settings: Settings) -> int:
+        """Return the most tokens whose keys and values `fit.keep_prefix` would hold between passes."""
+        key = _packing_key(settings)
+        if key not in self._kept_prefixes:
+            shares = (share for step in self._packed(settings) for share in step)
+            lengths = (length for share in shares for length, _ in by_common_prefix(share))
+            self._kept_prefixes[key] = max(lengths, default=0)
+        return self._kept_prefixes[key]
+
     def effort(self, settings: Settings, window: int | None, attention: Attention) -> Effort:
-        key = _packing_key(settings), window, attention
+        key = _packing_key(settings), settings.keep_prefix, window, attention
         if key not in self._efforts:
             self._efforts[key] = self._effort(settings, window, attention)
         return self._efforts[key]
@@ -169,6 +180,11 @@ class Workload:
                 sum(pairs),
                 again,
             )
+            for length, group in by_common_prefix(packs) if settings.keep_prefix else ():
+                if length:  # One more forward pass records the prefix, which all packs but the last then skip.
+                    saved = len(group) - 1 - FORWARD_SHARE
+                    skipped = saved * np.minimum(np.arange(length) + 1, window or math.inf).sum()
+                    totals -= -FORWARD_SHARE, -FORWARD_SHARE, saved * length, 0, skipped, min(skipped, totals[-1])
         tokens = sum(tokens_of(sample) for samples in usual for sample in samples)
         passes, blocks, computed, targets, attended, attended_again = (totals / len(usual)).tolist()
         return Effort(passes, blocks, computed, targets, attended, attended_again, tokens / len(usual), sizes)

@@ -373,6 +373,10 @@ class Fit(Section):
     """Whether each device holds the whole model or a part of it."""
     share_prefixes: bool = True
     """Whether a prefix that several rows have in common is computed once."""
+    keep_prefix: bool = True
+    """Whether a long shared prefix may be computed once a step instead of once a pass, if memory allows."""
+    keep_attention: bool = True
+    """Whether attention's output may be kept for the backward pass instead of being recomputed, if memory allows."""
     sampling_batch: Auto | Count = "auto"
     """The most responses that one device samples at once."""
     gather_to_sample: Auto | bool = "auto"

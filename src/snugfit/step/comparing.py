@@ -35,7 +35,7 @@ _ROWS = [(1, 200, 300), (1, 200, 130), (1, 200, 20), (2, 0, 400), (3, 0, 170)]
 _TOKENS_IN_A_PASS = 1100
 _TWINS = {
     "compile": "the norms, RoPE, gates and loss are not compiled",
-    "attention": "attention is computed in blocks",
+    "attention": "attention is computed in blocks and its output is not kept",
     "experts": "the experts are multiplied one after another",
     "recurrence": "recurrent layers use torch's kernels instead of flash-linear-attention's",
     "copies": "the card waits for each copy of a streamed layer or an offloaded activation",
@@ -89,6 +89,7 @@ class Comparison:
         settings = replace(self._settings, plain_kernels=plain_kernels, compile=compiled, recompute_layers=1)
         if not why_plain(self._model.config, plain_kernels):
             settings = replace(settings, micro_batch_tokens=_TOKENS_IN_A_PASS, share_prefixes=True)
+            settings = replace(settings, keep_attention="attention" not in plain_kernels)
         if self._device.has_own_memory:  # A second stream offloads an input, and brings one layer's weights.
             settings = replace(settings, offload=True, stream_layers=int(settings.can_stream))
         expected, found = self.reference, self._step(settings)

@@ -1,19 +1,21 @@
 """The learner takes one optimizer step. The planner runs its `accumulate` method, unchanged, on fake tensors."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from snugfit.data.sample import Sample
+from snugfit.model.attention.kept_prefix import KeptPrefix
+from snugfit.model.attention.layout import NO_REUSE, Reuse
 from snugfit.model.gradient_checkpointing import set_recomputed
 from snugfit.model.library_internals import multiply_all, norm_of_each, zero_all
 from snugfit.model.offloading.activations import OffloadedInputs
 from snugfit.model.offloading.buses import Bus, bus_of
 from snugfit.model.offloading.weight_stream import WeightStream
-from snugfit.model.packing import Pack
+from snugfit.model.packing import Pack, by_common_prefix, pack_of
 from snugfit.objectives.objective import Batch, Objective
 from snugfit.recipe.schema import Train
 from snugfit.step.batches import packs_by_device, tokens_of
@@ -50,6 +52,7 @@ class Learner:
         self.settings, self._train = settings, train
         self.weights = self.policy.trainable()
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
+        self._checkpointing: tuple[Settings, int] | None = None  # What the layers are set up for at present.
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight)
 
@@ -91,7 +94,7 @@ class Learner:
         zero_all(self._gradients())
         scale = self.loss_scale.value if self.loss_scale else 1 / size
         with self.policy.lockstep.together():
-            total = sum((self.accumulate(pack, scale) for pack in packs), self._zero())
+            total = sum(self._accumulate_each(packs, scale), self._zero())
             for pack in idle:
                 counted = tallies.clone()
                 self.accumulate(pack, 0.0)
@@ -118,12 +121,27 @@ class Learner:
         named = zip(self.objective.mean_names, tallied[::2], tallied[1::2], strict=True)
         return StepResult(loss, grad_norm, *sizes, means={name: total / count for name, total, count in named if count})
 
-    def accumulate(self, pack: Pack, scale: float) -> Tensor:
+    def accumulate(self, pack: Pack, scale: float, reuse: Reuse = NO_REUSE) -> Tensor:
         """Run a pack forward and backward. Return its summed loss, and add `scale` times the gradient to `.grad`."""
         settings, layers = self.settings, self.policy.layers
-        offload = OffloadedInputs(self._bus(), not self.ranks.device.has_own_memory) if settings.offload else None
-        set_recomputed(layers, settings.recomputed_in(len(pack), len(layers)), offload, settings.recompute_span)
-        return self.policy.accumulate(pack, self.objective.loss(pack), scale)
+        recomputed = settings.recomputed_in(len(pack), len(layers))
+        if self._checkpointing != (settings, recomputed):
+            offload = OffloadedInputs(self._bus(), not self.ranks.device.has_own_memory) if settings.offload else None
+            set_recomputed(layers, recomputed, offload, settings.recompute_span)
+            self._checkpointing = settings, recomputed
+        reuse = replace(reuse, keeps_attention=settings.keep_attention)
+        return self.policy.accumulate(pack, self.objective.loss(pack), scale, reuse)
+
+    def _accumulate_each(self, packs: list[Pack], scale: float) -> Iterator[Tensor]:
+        """Accumulate the gradient of each pack, and yield its loss. kept_prefix.py explains the three kinds of pass."""
+        for length, group in self._groups(packs):
+            if not length:
+                yield from (self.accumulate(pack, scale) for pack in group)
+                continue
+            prefix, (*skipping, last) = KeptPrefix(length), group
+            self.policy.measure(pack_of(last.input_ids[:length]), lambda _: self._zero(), Reuse(prefix=prefix.record))
+            yield from (self.accumulate(pack, scale, Reuse(prefix=prefix.prepend, skipped=length)) for pack in skipping)
+            yield self.accumulate(last, scale, Reuse(prefix=prefix.add_gradients))
 
     def update(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -148,14 +166,19 @@ class Learner:
     def _own_packs(self, samples: Sequence[Sample]) -> tuple[list[Pack], list[Pack], int]:
         """Pack a step's samples for all processes, and return this process's share of the work.
 
-        The result is this process's packs, its filler packs, and the number of tokens in the packs of all processes.
+        The result is this process's packs, its filler packs, and the number of tokens that all processes compute.
         Sharded processes fetch each layer together, so all must make the same number of passes. One that has too few
         packs runs the step's shortest pack again as a filler, and discards the result.
         """
         everyones = packs_by_device(samples, self.settings)
         packs, all_packs = everyones[self.ranks.index], [pack for share in everyones for pack in share]
         missing = max(map(len, everyones)) - len(packs) if self.settings.sharded else 0
-        return packs, [min(all_packs, key=len) for _ in range(missing)], sum(map(len, all_packs))
+        groups = (group for share in everyones for group in self._groups(share))
+        skipped = sum(length * (len(group) - 1) for length, group in groups)
+        return packs, [min(all_packs, key=len) for _ in range(missing)], sum(map(len, all_packs)) - skipped
+
+    def _groups(self, packs: list[Pack]) -> list[tuple[int, list[Pack]]]:
+        return by_common_prefix(packs) if self.settings.keep_prefix else [(0, packs)]
 
     def _gradients(self) -> list[Tensor]:
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]

@@ -30,6 +30,8 @@ class Settings:
     stream_layers: int = 0
     stream_from_disk: bool = False  # whether the streamed weights wait on disk, instead of in host memory
     teacher_weights: str | None = None  # how another model that teaches is held, as `objective.teacher_weights` says
+    keep_attention: bool = False
+    keep_prefix: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plain_kernels", tuple(self.plain_kernels))  # run.json has a list

@@ -108,10 +108,14 @@ def leaner(
     settings = replace(settings, planned_tokens=None)  # Otherwise a smaller pass would recompute fewer layers.
     if settings.micro_batch_tokens > longest_row:
         return replace(settings, micro_batch_tokens=max(longest_row, settings.micro_batch_tokens // 2))
+    if settings.keep_attention:
+        return replace(settings, keep_attention=False)
     if settings.recompute_layers < layers:
         return replace(settings, recompute_layers=min(layers, settings.recompute_layers + max(1, layers // 3)))
     if can_offload and not settings.offload:
         return replace(settings, offload=True, recompute_span=1)
+    if settings.keep_prefix:
+        return replace(settings, keep_prefix=False)
     is_packed = settings.micro_batch_tokens > 1
     if is_packed and not (settings.offload or settings.sharded) and settings.recompute_span < leanest_span(layers):
         return replace(settings, recompute_span=leanest_span(layers))

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.model.attention.layout import Layout, Part
+from snugfit.model.attention.kept_results import KeptResults
+from snugfit.model.attention.layout import KeptCalls, Layout, Part
 from snugfit.model.attention.sinks import attend_with_sinks
 from snugfit.model.devices import SameRandomDraws
 from snugfit.model.packing import Pack
@@ -48,6 +49,7 @@ class BlockAttention:
     dtype: torch.dtype
     scale: float | None
     window: int | None
+    kept: KeptCalls | None = None
     dropout: float = 0.0
     softcap: float | None = None
     sinks: Tensor | None = None
@@ -69,7 +71,11 @@ class BlockAttention:
         asked = query.index_select(0, block.keys) if block.causal else query[block.start : block.end]
         return asked, key.index_select(0, block.keys), value.index_select(0, block.keys)
 
-    def attend(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, part: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        with nullcontext() if self.kept is None else KeptResults(self.kept.setdefault(part, [])):
+            return self._attend(part, query, key, value)
+
+    def _attend(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         groups = query.shape[1] // key.shape[1]
         if groups > 1:
             # With `enable_gqa` instead, torch would use its quadratic-memory kernel on a T4, in fp32 or with a mask.
@@ -93,8 +99,8 @@ class BlockAttention:
 class PartByPart(torch.autograd.Function):
     """Computes attention over a pack in several kernel calls, one for each range of queries (a `Part`).
 
-    Each part is recomputed in the backward pass. Plain autograd would instead keep every part's mask, and a copy of the
-    shared prefix for every part.
+    Each part is recomputed in the backward pass, apart from any kernel results that were kept. Plain autograd would
+    instead keep every part's mask, and a copy of the shared prefix for every part.
     """
 
     @staticmethod
@@ -106,7 +112,11 @@ class PartByPart(torch.autograd.Function):
         ctx.same_dropout = SameRandomDraws(query.device) if way.dropout else nullcontext()
         output = query.new_empty(query.shape)
         for part in way.layout.in_turn(way.parts()):
-            answer = way.attend(part, *way.gather(part, query, key, value))
+            # A card's kernel returns what its backward kernel needs only if a gradient is being recorded.
+            leaves = [one.detach().requires_grad_(way.kept is not None) for one in way.gather(part, query, key, value)]
+            with torch.set_grad_enabled(way.kept is not None):
+                answer = way.attend(part, *leaves).detach()
+            del leaves
             output[part.start : part.end] = answer[part.start - part.end :]
         return output
 

@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from snugfit.model.attention.blocks import BlockAttention, attention_scores
-from snugfit.model.attention.layout import Layout
+from snugfit.model.attention.layout import KeptCalls, Layout
 from snugfit.model.attention.sinks import attend_with_sinks
 from snugfit.model.attention.strips import StripAttention
 from snugfit.model.attention.varlen import VarlenAttention, suits_varlen
@@ -34,6 +34,7 @@ def set_attention(model: Any, implementation: str) -> None:
 
 
 def attend(
+    layer: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -47,12 +48,26 @@ def attend(
     """Let each token of a pack attend to the earlier tokens of its own sample. Tensors are [tokens, heads, size]."""
     window = window if window and window < layout.longest else None
     way = "blocks" if dropout or softcap or sinks is not None else layout.attention
+    # Skipping a kernel with dropout would change the random numbers that the rest of the layer draws.
+    kept = _kept_calls(layer, query, layout) if layout.reuse.keeps_attention and not dropout else None
     with torch.autocast(value.device.type, enabled=False):
+        inputs = layout.reuse.prefix(layer, query, key, value) if layout.reuse.prefix else (query, key, value)
         if way == "strips" and not window:
-            return StripAttention.apply(query, key, value, layout, scale)
-        if way == "varlen" and suits_varlen(value.dtype, value.shape[-1]):
-            return VarlenAttention(layout, value.dtype, scale, window)(query, key, value)
-        return BlockAttention(layout, value.dtype, scale, window, dropout, softcap, sinks)(query, key, value)
+            output = StripAttention.apply(*inputs, layout, scale, kept)
+        elif way == "varlen" and suits_varlen(value.dtype, value.shape[-1]):
+            output = VarlenAttention(layout, value.dtype, scale, window, kept)(*inputs)
+        else:
+            output = BlockAttention(layout, value.dtype, scale, window, kept, dropout, softcap, sinks)(*inputs)
+    return output[-len(query) :] if len(output) > len(query) else output
+
+
+def _kept_calls(layer: torch.nn.Module, query: Tensor, layout: Layout) -> KeptCalls | None:
+    """Return the place for this layer's kept results, which is emptied when its backward pass has finished."""
+    if not query.requires_grad:
+        return None
+    kept = layout.kept.setdefault(layer, {})
+    query.register_hook(lambda _: kept.clear())
+    return kept
 
 
 def _attention(
@@ -76,7 +91,8 @@ def _attention(
     # in fp32, so they are cast to the value's type.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     scale, window, softcap, sinks = map(options.get, ("scaling", "sliding_window", "softcap", "s_aux"))
-    return attend(query, key, value, layout, scale, options.get("dropout", 0), window, softcap, sinks)[None], None
+    output = attend(module, query, key, value, layout, scale, options.get("dropout", 0), window, softcap, sinks)
+    return output[None], None
 
 
 def _batched_attention(

@@ -1,10 +1,10 @@
 """The indices that describe a pack's prefix tree. They are copied to the device once, and all layers share them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.model.devices import Device
@@ -12,6 +12,20 @@ from snugfit.model.packing import Pack
 
 # Each implementation has a module: `strips` is for a CPU, `varlen` for Ampere and later cards, `blocks` for any device.
 Attention = Literal["strips", "varlen", "blocks"]
+AttentionInputs = tuple[Tensor, Tensor, Tensor]  # a query, a key and a value, each [tokens, heads, head size]
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Says which work a pass avoids repeating, at some cost in memory."""
+
+    keeps_attention: bool = False  # Whether attention's output is kept until the backward pass. See kept_results.py.
+    # If the pass shares a prefix with other passes, this is the method of `KeptPrefix` that each layer has to call.
+    prefix: Callable[[nn.Module, Tensor, Tensor, Tensor], AttentionInputs] | None = None
+    skipped: int = 0  # How many tokens at the start of the pack are not computed, because `prefix` supplies them.
+
+
+NO_REUSE = Reuse()
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +45,21 @@ class Part:
         return (self.keys.shape[0],)
 
 
+KeptCalls = dict[Part | None, list[Any]]
+
+
 class Layout:
     """A pack together with its index tensors on the device, and a cache of what the layers compute from them."""
 
-    def __init__(self, pack: Pack, device: Device, attention: Attention) -> None:
-        self.pack, self.device, self.attention = pack, device, attention
-        self.positions, self.sources, self.subtree_ends = map(
-            self.tensor, (pack.positions, pack.sources, pack.subtree_ends)
-        )
+    def __init__(self, pack: Pack, device: Device, attention: Attention, reuse: Reuse = NO_REUSE) -> None:
+        # Attention treats the skipped tokens as if an earlier branch had put them in the row.
+        first, *others = pack.branches
+        self.pack = replace(pack, branches=(replace(first, shared=reuse.skipped), *others))
+        self.device, self.attention, self.reuse = device, attention, reuse
+        self.positions, self.subtree_ends = self.tensor(pack.positions), self.tensor(pack.subtree_ends)
+        self.sources = self.tensor(pack.sources - reuse.skipped)  # indices among the tokens that are computed
+        # For each attention layer, the results that are kept of each of its kernel calls.
+        self.kept: dict[nn.Module, KeptCalls] = {}
         self.longest = int(pack.positions.max()) + 1
         self._computed: dict[Hashable, Any] = {}
         self.sdpa = functional.scaled_dot_product_attention  # the planner replaces it, to imitate a card's kernel

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.model.attention.layout import Layout, Part
+from snugfit.model.attention.layout import KeptCalls, Layout, Part
 from snugfit.model.library_internals import cpu_flash_attention, cpu_flash_attention_backward
 
 # A shared prefix with fewer keys is not worth a strip of its own, and is repeated in each branch below it instead.
@@ -28,6 +28,7 @@ _MOST_KEYS = 256
 class Strip(Part):
     lead: int  # The number of keys before `start`. The causal kernel needs a query for each, whose output is discarded.
     is_first: bool  # Whether no earlier strip has these queries.
+    is_causal: bool = True  # This is false for a skipped prefix, all of whose keys come before all the queries.
 
     @property
     def rows(self) -> slice:
@@ -40,6 +41,9 @@ class Strip(Part):
 def strips(layout: Layout) -> Iterator[Strip]:
     ends = layout.pack.subtree_ends
     closes_a_strip = np.zeros(len(ends), dtype=np.bool_)
+    if skipped := layout.reuse.skipped:
+        yield Strip(skipped, len(ends), layout.tensor(np.arange(skipped)), 0, is_first=True, is_causal=False)
+        closes_a_strip[skipped - 1] = True
     for branch in layout.pack.branches:
         path, start = branch.path, branch.shared
         done = int(np.flatnonzero(closes_a_strip[path[:start]]).max(initial=-1)) + 1
@@ -56,12 +60,13 @@ def strips(layout: Layout) -> Iterator[Strip]:
 
 class StripAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None) -> Tensor:
-        output, sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
-        for strip in layout.in_turn(layout.once(strips)):
-            results = cpu_flash_attention(*_inputs(strip, query, key, value), is_causal=True, scale=scale)
-            _merge(strip, output, sums, *(_tokens_first(result)[strip.lead :] for result in results))
-            del results
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None, kept: KeptCalls | None
+    ) -> Tensor:
+        results = kept[None] if kept else _forward(query, key, value, layout, scale)
+        if kept is not None:
+            kept[None] = results
+        output, sums = (tensor.detach() for tensor in results)
         ctx.save_for_backward(query, key, value, output, sums)
         ctx.layout, ctx.scale = layout, scale
         return output
@@ -76,11 +81,21 @@ class StripAttention(torch.autograd.Function):
             given, answers = _heads_first(grad[strip.rows]), _heads_first(output[strip.rows])
             inputs = _inputs(strip, query, key, value)
             grads = cpu_flash_attention_backward(
-                given, *inputs, answers, _heads_first(own_sums), 0.0, True, scale=ctx.scale
+                given, *inputs, answers, _heads_first(own_sums), 0.0, strip.is_causal, scale=ctx.scale
             )
             _add(strip, totals, *map(_tokens_first, grads))
             del inputs, grads
-        return *totals, None, None
+        return *totals, None, None, None
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None) -> list[Tensor]:
+    """Return attention's output, and the logarithm of each query's softmax denominator."""
+    output, sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+    for strip in layout.in_turn(layout.once(strips)):
+        results = cpu_flash_attention(*_inputs(strip, query, key, value), is_causal=strip.is_causal, scale=scale)
+        _merge(strip, output, sums, *(_tokens_first(result)[strip.lead :] for result in results))
+        del results
+    return [output, sums]
 
 
 def _inputs(strip: Strip, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -66,7 +66,7 @@ class VarlenAttention(BlockAttention):
         first, *others = self.parts()
         if others:
             return PartByPart.apply(query, key, value, self, None)
-        shares_nothing = first.keys.shape[0] == len(query)
+        shares_nothing = first.keys.shape[0] == first.end - first.start
         return self.attend(first, *((query, key, value) if shares_nothing else self.gather(first, query, key, value)))
 
     def parts(self) -> list[Any]:
@@ -76,7 +76,7 @@ class VarlenAttention(BlockAttention):
         asked = query if part.end - part.start == len(query) else query[part.start : part.end]
         return asked, key.index_select(0, part.keys), value.index_select(0, part.keys)
 
-    def attend(self, part: Sequences, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, part: Sequences, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         lengths = part.query_starts, part.key_starts, part.most_queries, part.most_keys
         options: dict[str, Any] = {"scale": self.scale, "window_size": ((self.window or 0) - 1, 0), **_GROUPED}
         answer: Any = varlen_attn(query, key, value, *lengths, **options)

@@ -68,26 +68,25 @@ class PackedLayer:
         layer = self._layer  # hidden is [1, T, D].
         if layout is None:
             return type(layer).forward(layer, hidden, *others, **options)
-        attended = self._attention(hidden.squeeze(0), layout, *options["position_embeddings"])[None]
+        hidden, attended = self._attention(hidden, layout, *options["position_embeddings"])
         if self.picks_sources:
             hidden, attended = hidden.index_select(1, layout.sources), attended.index_select(1, layout.sources)
         hidden = hidden + layer.self_attn.o_proj(attended)
         del attended
         if isinstance(layer.mlp.forward, GatedMlp):
-            return hidden + layer.mlp.forward(hidden, layer.post_attention_layernorm.forward)
+            return layer.mlp.forward(hidden, layer.post_attention_layernorm.forward)
         return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
-    def _attention(self, hidden: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> Tensor:
-        """Compute the layer's self-attention on `hidden` [tokens, width], up to but excluding the output projection.
+    def _attention(self, hidden: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the layer's self-attention on `hidden` [1, T, D], up to but excluding the output projection.
 
-        That is the input norm, the query, key and value projections, RoPE and attention. The result is [tokens, heads *
-        head size].
+        That is the input norm, the query, key and value projections, RoPE and attention. The results are `hidden`, for
+        use as the residual, and attention's output [1, T, heads * head size].
         """
         attention, norm = self._layer.self_attn, self._layer.input_layernorm
-        query, key, value = (
-            output.unflatten(-1, (-1, attention.head_dim))  # [T, heads, head size]
-            for output in project(_qkv(attention), self._kernels, hidden, norm.forward, norm.weight)
-        )
+        *projected, hidden = project(_qkv(attention), self._kernels, hidden, norm.forward, norm.weight, passes_on=True)
+        query, key, value = (one.view(hidden.shape[1], -1, attention.head_dim) for one in projected)  # [T, heads, size]
+        del projected
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
         # transformers' cos and sin tables hold each angle twice, so half of each table is enough.
@@ -95,7 +94,8 @@ class PackedLayer:
         query = _Rope.apply(query, *angles, self._kernels)
         key = _Rope.apply(key, *angles, self._kernels)
         dropout = attention.attention_dropout if attention.training else 0.0
-        return attend(query, key, value, layout, attention.scaling, dropout, self._window).flatten(1)
+        attended = attend(attention, query, key, value, layout, attention.scaling, dropout, self._window)
+        return hidden, attended.flatten(1)[None]
 
 
 def _qkv(attention: Any) -> list[Any]:
@@ -128,22 +128,27 @@ class GatedMlp:
         self.is_recomputed = False  # Gradient checkpointing sets this.
 
     def __call__(self, x: Tensor, norm: "RmsNorm | None" = None) -> Tensor:
+        """Return the MLP's output for `x`. Given a `norm`, return that of the whole block, `x + mlp(norm(x))`."""
         untiled, gain = partial(self._untiled, norm=norm), [norm.module.weight] if norm else []
+        dtype = x.dtype if norm else self._kernels.dtype
         if not torch.is_grad_enabled():
-            return _fill(x.new_empty(x.shape, dtype=self._kernels.dtype), x, untiled) if _tiles(x)[1:] else untiled(x)
+            return _fill(x.new_empty(x.shape, dtype=dtype), x, untiled) if _tiles(x)[1:] else untiled(x)
         # With dropout, the backward pass would have to draw the same masks again, tile by tile.
         if not (self.is_recomputed and self._can_tile_backward) or any(map(dropout_of, self._mlp.children())):
             return untiled(x)
         # Gradient checkpointing stops rerunning a layer at its last saved tensor. The output is filled in after that
         # point, so it is computed only once.
-        output = _BackwardInTiles.apply(x, untiled, self._kernels.dtype, *self._mlp.parameters(), *gain)
+        output = _BackwardInTiles.apply(x, untiled, dtype, *self._mlp.parameters(), *gain)
         _fill(output.detach(), x, untiled)
         return output
 
     def _untiled(self, x: Tensor, norm: "RmsNorm | None", needs_values: bool = True) -> Tensor:
         mlp, kernels = self._mlp, self._kernels
-        gate, up = project([mlp.gate_proj, mlp.up_proj], kernels, x, norm, norm.module.weight if norm else None)
-        return project([mlp.down_proj], kernels, gate, self._gate, up, needs_values)[0]
+        gain = norm.module.weight if norm else None
+        gate, up, *residual = project([mlp.gate_proj, mlp.up_proj], kernels, x, norm, gain, passes_on=bool(norm))
+        (output,) = project([mlp.down_proj], kernels, gate, self._gate, up, needs_values)
+        del gate, up
+        return residual[0] + output if norm else output
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ class _Gate:
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.kernels.pointwise(gated)(gate, up, self.gelu)
 
-    def backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, grad: Tensor, gate: Tensor, up: Tensor, _residual: Any) -> tuple[Tensor, Tensor, Tensor]:
         return self.kernels.pointwise(gated_backward)(grad, gate, up, self.gelu)
 
 
@@ -219,13 +224,15 @@ class RmsNorm:
     def normed(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return self.kernels.pointwise(rms_norm)(x, weight.detach(), self.offset, self._epsilon, dtype)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        grads = self.gradients(grad, x, weight)
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, residual: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        grads = self.gradients(grad, x, weight, residual)
         return self.forward(x, weight), *grads
 
-    def gradients(self, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def gradients(
+        self, grad: Tensor, x: Tensor, weight: Tensor, residual: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         backward = self.kernels.pointwise(rms_norm_backward)
-        return backward(grad, x.detach(), weight.detach(), self.offset, self._epsilon, weight.requires_grad)
+        return backward(grad, x.detach(), weight.detach(), self.offset, self._epsilon, weight.requires_grad, residual)
 
     @property
     def _epsilon(self) -> float:
@@ -242,7 +249,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.norm.gradients(grad, *ctx.saved_tensors), None
+        return *ctx.norm.gradients(grad, *ctx.saved_tensors, residual=None), None
 
 
 # The functions below are the pointwise work between the matmuls, which `torch.compile` can fuse. The first dimension of
@@ -254,13 +261,15 @@ def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float, dtype: to
 
 
 def rms_norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, offset: float, epsilon: float, is_trained: bool
+    grad: Tensor, x: Tensor, weight: Tensor, offset: float, epsilon: float, is_trained: bool, residual: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    """Return the gradient of `x`, plus any that it has as a `residual`, and the gain's if that is trained."""
     inverse = _inverse_rms(x, epsilon)
     grad_gain = (grad * (x * inverse)).sum(0) if is_trained else None
     grad_x = grad * _gain(weight, offset)
     along = (grad_x * x).mean(-1, keepdim=True).mul_(inverse.square())
-    return grad_x.addcmul_(x, along, value=-1).mul_(inverse).to(x.dtype), grad_gain
+    grad_x.addcmul_(x, along, value=-1).mul_(inverse)
+    return (grad_x if residual is None else grad_x.add_(residual)).to(x.dtype), grad_gain
 
 
 def _gain(weight: Tensor, offset: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 The norm or gate that produces the input can be part of the same function. Separate modules would save that input, an
 fp32 copy of it, and each dequantized or cast weight for the backward pass. This function saves none of those. It also
-joins the adapters' first matmuls into one, and adds their results in place.
+joins the adapters' first matmuls into one, and has each layer's large matmul add its result to the adapter's.
 """
 
 from collections.abc import Sequence
@@ -27,8 +27,11 @@ class InputFunction(Protocol):
 
     def forward(self, first: Tensor, second: Tensor, /) -> Tensor: ...
 
-    def backward(self, grad: Tensor, first: Tensor, second: Tensor, /) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the recomputed result of `forward`, and the gradients of both arguments. It may overwrite `grad`."""
+    def backward(self, grad: Tensor, first: Tensor, second: Tensor, residual: Any, /) -> tuple[Tensor, Tensor, Any]:
+        """Return the recomputed result of `forward`, and the gradients of both arguments. It may overwrite `grad`.
+
+        `residual` is None, or the gradient that `first` has as a residual, which must be added to its own.
+        """
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class _Group:
     make_input: InputFunction | None
     dropout: float
     needs_values: bool
+    passes_on: bool
     merged: bool  # Whether each adapter is merged into its weight matrix, instead of being computed separately.
 
     def adapter_matrices(self) -> tuple[Tensor | None, Sequence[Any]]:
@@ -119,6 +123,7 @@ def project(
     make_input: InputFunction | None = None,
     second: Tensor | None = None,
     needs_values: bool = True,
+    passes_on: bool = False,
 ) -> list[Tensor]:
     """Apply each of the linear `layers`, with its LoRA adapter, to the same input, and return one output for each.
 
@@ -127,16 +132,21 @@ def project(
 
     With `needs_values=False`, the layers' main matmuls are skipped and the outputs are uninitialized. That is for a
     caller that only wants to run the backward pass.
+
+    With `passes_on`, `x` itself follows the outputs. Using that as the residual lets `make_input` add the residual's
+    gradient to its own in the same kernel.
     """
     dropout = max(map(dropout_of, layers))
     if dropout and layers[1:]:  # Each layer draws its own dropout mask, so they cannot share a call.
-        return [project([layer], kernels, x, make_input, second, needs_values)[0] for layer in layers]
+        outputs = [project([layer], kernels, x, make_input, second, needs_values)[0] for layer in layers]
+        return outputs + [x] * passes_on
     rows = x.flatten(0, -2) if make_input else x.flatten(0, -2).to(kernels.dtype)
     # Merging an adapter into its matrix saves work when there are at least as many tokens as the matrix's shorter side.
     # It is done only in fp32, because in 16 bits the adapter's small values would be rounded away.
     is_tall = isinstance(layers[0], LoraLayer) and len(rows) >= min(layers[0].in_features, layers[0].out_features)
     merged = is_tall and kernels.dtype == torch.float32 and not dropout
-    group = _Group([AdaptedLinear.of(layer) for layer in layers], kernels, make_input, dropout, needs_values, merged)
+    linears = [AdaptedLinear.of(layer) for layer in layers]
+    group = _Group(linears, kernels, make_input, dropout, needs_values, passes_on, merged)
     weights = [weight for linear in group.linears for weight in linear.weights()]
     second = second.flatten(0, -2) if second is not None and second.ndim > 2 else second
     return [output.unflatten(0, x.shape[:-1]) for output in _Projections.apply(group, rows, second, *weights)]
@@ -166,19 +176,26 @@ class _Projections(torch.autograd.Function):
                 outputs.append(inputs.new_empty(len(inputs), linear.base.out_features))
                 continue
             bias = None if linear.base.bias is None else linear.base.bias.to(dtype)
-            outputs.append(kernels.matmul(inputs, linear.matrix(dtype, group.merged).T, bias))
-            if b is not None and not group.merged:
-                outputs[-1].addmm_(own, b.T, alpha=linear.scale)
+            if b is None or group.merged:
+                outputs.append(kernels.matmul(inputs, linear.matrix(dtype, group.merged).T, bias))
+                continue
+            # The adapter's thin matmul comes first. Coming second, it would have to read the whole output again.
+            if bias is None:
+                output = own.new_empty(len(own), len(b)).addmm_(own, b.T, beta=0, alpha=linear.scale)
+            else:
+                output = torch.addmm(bias, own, b.T, alpha=linear.scale)
+            outputs.append(kernels.add_matmul(output, inputs, linear.matrix(dtype, merged=False).T))
 
         reads_inputs = a is not None or any(linear.base.weight.requires_grad for linear in group.linears)
         ctx.save_for_backward(x if group.make_input or reads_inputs else None, second, low_rank, dropped)
         ctx.group = group
-        return tuple(outputs)
+        return (*outputs, x) if group.passes_on else tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         group: _Group = ctx.group
         x, second, low_rank, dropped = ctx.saved_tensors
+        grads, residual = grads[: len(group.linears)], grads[-1] if group.passes_on else None
         a, bs = group.adapter_matrices()
         grad_low_rank = None if low_rank is None else torch.empty_like(low_rank)
         for linear, grad, own, b in zip(group.linears, grads, _columns(grad_low_rank, group), bs, strict=True):
@@ -189,7 +206,7 @@ class _Projections(torch.autograd.Function):
         if any(ctx.needs_input_grad[1:3]):
             grad_x = _input_gradient(group, grads, grad_low_rank, a, dropped)
             if group.make_input:
-                inputs, grad_x, grad_second = group.make_input.backward(grad_x, x, second)
+                inputs, grad_x, grad_second = group.make_input.backward(grad_x, x, second, residual)
         elif group.make_input:
             inputs = group.make_input.forward(x, second)
 
@@ -220,15 +237,15 @@ def _weight_gradient(linear: AdaptedLinear, inputs: Tensor, grad: Tensor, kernel
 def _input_gradient(
     group: _Group, grads: Sequence[Tensor], grad_low_rank: Any, a: Tensor | None, dropped: Tensor | None
 ) -> Tensor:
-    kernels, (first, *others) = group.kernels, group.linears
-    total = kernels.matmul(grads[0], first.matrix(kernels.dtype, group.merged))
-    for linear, grad in zip(others, grads[1:], strict=True):
-        kernels.add_matmul(total, grad, linear.matrix(kernels.dtype, group.merged))
+    kernels, pairs = group.kernels, list(zip(group.linears, grads, strict=True))
     if group.merged or a is None:
-        return total
-    if dropped is None:
-        return total.addmm_(grad_low_rank, a)
-    return total.add_((grad_low_rank @ a).masked_fill_(dropped, 0))
+        first, grad = pairs.pop(0)
+        total = kernels.matmul(grad, first.matrix(kernels.dtype, group.merged))
+    else:
+        total = grad_low_rank @ a if dropped is None else (grad_low_rank @ a).masked_fill_(dropped, 0)
+    for linear, grad in pairs:
+        kernels.add_matmul(total, grad, linear.matrix(kernels.dtype, group.merged))
+    return total
 
 
 def _kept(inputs: Tensor, dropped: Tensor | None) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from snugfit.model.devices import Device
 from snugfit.model.fused.projections import AdaptedLinear
-from snugfit.model.kernel_choice import has_slow_blas
 from snugfit.model.library_internals import onednn_linear
 from snugfit.model.quantizing import dequantize
 
@@ -42,7 +41,7 @@ class Projection:
         self._matrices = [None if hasattr(weight, "quant_state") else weight.T for weight in self._weights]
         self._has_fused_4_bits = device.kind == "cuda"
         uses_mkl = device.kind == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available()
-        self._prefers_onednn = uses_mkl and has_slow_blas()
+        self._prefers_onednn = uses_mkl and device.cpu_matmuls.onednn_for_few_rows
         self._rows_for_mkl = _ROWS_FOR_SLOW_MKL if self._prefers_onednn else _ROWS_FOR_MKL if uses_mkl else ()
 
         def zeros(*shape: int) -> Tensor:

@@ -1,0 +1,96 @@
+"""Choosing a CPU's precision and matmul library by timing them, since neither follows from the CPU's maker.
+
+The choice is stored in the cache folder. A resumed run therefore rounds as it did before, even where two timings are so
+close that they could come out in either order.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from snugfit.files import cache_folder, write_json
+from snugfit.model.library_internals import onednn_linear
+
+_TOKENS, _FEW_TOKENS, _WIDTH, _TURNS = 512, 16, 1024, 9
+# How much faster each alternative must be. oneDNN has to copy the weights for a backward pass. bf16 rounds more, and
+# speeds up only the matmuls of a step.
+_WORTH_ONEDNN, _WORTH_BF16 = 1.08, 1.5
+
+
+@dataclass(frozen=True)
+class CpuMatmuls:
+    """Which alternatives are faster on a CPU than torch's default library in fp32."""
+
+    bf16: bool = False
+    onednn: bool = False  # in fp32, for the hundreds of tokens of a training pass
+    onednn_for_few_rows: bool = False  # in fp32, for the few tokens of a step of sampling
+
+
+@cache
+def fastest_matmuls() -> CpuMatmuls:
+    """Return this machine's stored choice. If there is none, measure it, which takes about a third of a second."""
+    if os.environ.get("SNUGFIT_MEASURE_CPU") == "0" or not torch.backends.mkldnn.is_available():
+        return CpuMatmuls()
+    # oneDNN generates code for each shape, and each pack's length is a new shape. At their default sizes, its two
+    # caches would grow to 600 MiB.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
+    file = _file()
+    with suppress(OSError, ValueError, TypeError):  # A missing or damaged file is replaced.
+        return CpuMatmuls(**json.loads(file.read_bytes()))
+    found = _measure()
+    with suppress(OSError):  # Without a writable cache, each process measures for itself.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, asdict(found))
+    return found
+
+
+def _file() -> Path:
+    # Machines may share the cache folder, and a virtual CPU's name may say no more than its maker.
+    features = torch.cpu.get_capabilities()
+    words = [features.get("cpu_name"), torch.backends.cpu.get_cpu_capability(), *_bf16_instructions()]
+    name = re.sub(r"[^\w.]+", "-", f"{' '.join(map(str, words))} torch {torch.__version__}")
+    return cache_folder() / "devices" / f"{name}-matmuls.json"
+
+
+def _bf16_instructions() -> list[str]:
+    return sorted(name for name, is_present in torch.cpu.get_capabilities().items() if "bf16" in name and is_present)
+
+
+def _measure() -> CpuMatmuls:
+    weight = torch.linspace(-1, 1, _WIDTH**2, device="cpu", dtype=torch.float32).view(_WIDTH, _WIDTH)
+    many, few = weight[:_TOKENS].clone(), weight[:_FEW_TOKENS].clone()
+    matmuls = {
+        "default": partial(torch.mm, many, weight.T),
+        "onednn": partial(onednn_linear, many, weight, None),
+        "default, few rows": partial(torch.mm, weight, few.T),
+        "onednn, few rows": partial(onednn_linear, weight, few, None),
+    }
+    if _bf16_instructions():  # Without them, even one matmul in bf16 can take seconds.
+        matmuls["bf16"] = partial(torch.mm, many.bfloat16(), weight.bfloat16().T)
+    seconds = _least_seconds(matmuls)
+    return CpuMatmuls(
+        bf16="bf16" in seconds and seconds["bf16"] * _WORTH_BF16 < min(seconds["default"], seconds["onednn"]),
+        onednn=seconds["onednn"] * _WORTH_ONEDNN < seconds["default"],
+        onednn_for_few_rows=seconds["onednn, few rows"] * _WORTH_ONEDNN < seconds["default, few rows"],
+    )
+
+
+def _least_seconds(matmuls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Time the matmuls in turns, and return the best time of each, which other programs disturb the least."""
+    least = dict.fromkeys(matmuls, float("inf"))
+    with torch.autocast("cpu", enabled=False):
+        for _ in range(_TURNS):
+            for name, matmul in matmuls.items():
+                started = time.perf_counter()
+                matmul()
+                least[name] = min(least[name], time.perf_counter() - started)
+    return least
