@@ -66,7 +66,7 @@ def computed_positions(samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarra
 def cpu_learner(recipe: snugfit.Recipe, *, compiled: bool) -> Learner:
     """Build the model and optimizer as `snugfit train` does on a CPU that has memory to spare."""
     device = find_device(on_cpu=True)
-    MemoryCap(device, sys.maxsize).reuse_freed_memory(roomy=True)
+    MemoryCap(device, sys.maxsize).reuse_freed_memory(below=sys.maxsize)
     return load_learner(recipe, replace(snugfit.plan(recipe).run_settings(), compile=compiled), Ranks(device))
 
 

@@ -92,6 +92,7 @@ def follow_recipe(template, recipe, config, _data, ranks, _earlier):
         "count": ranks.count,
     }
     settings = template.settings | {key: value for key, value in given.items() if value != "auto"}
+    settings["keep_prefix"] &= not (recipe.tuning.dropout or settings["sharding"] == "shard")
     if recipe.objective.samples:
         settings["sampling_batch"] = settings["sampling_batch"] or 64
     if why_plain(config, recipe.fit.plain_kernels):

@@ -22,7 +22,7 @@ from benchmarks.sft.running import environment, print_table, recipe_keys, say
 
 def main() -> None:
     parser = timing_parser(__doc__)
-    parser.add_argument("--spins", nargs="+", default=["300000", "0"])
+    parser.add_argument("--spins", nargs="+", default=["300000", "1000"])
     parser.add_argument("--busy", nargs="+", type=int, default=[0, 1, 2], help="how many other programs are running")
     parser.add_argument("--child", action="store_true", help=SUPPRESS)
     options = parser.parse_args()

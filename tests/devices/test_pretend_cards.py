@@ -110,6 +110,19 @@ def test_current_families_learn_with_4_bit_experts(card, family, on_card):
     assert losses() == pytest.approx(losses("on-cpu"), rel=0.02)
 
 
+@every_card
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_prefix_and_attentions_output_are_kept(card, family, on_card):
+    model = save_tiny_model(Path("model").absolute(), family, initializer_range=0.1)
+    rows = [{"prompt": "#" * 600 + str(number), "completion": "?" * (40 + 9 * number)} for number in range(8)]
+    keys = "fit.micro_batch_tokens=750 fit.recompute_layers=2"
+    assert on_card(card, *words(card, model, keys, rows=rows)).code == 0
+    train(model, *f"{USUAL} {keys} fit.keep_prefix=false fit.keep_attention=false".split(), rows=rows, output="on-cpu")
+    assert steps()[0]["computed_tokens"] < 0.6 * steps("on-cpu")[0]["computed_tokens"]
+    for key, tolerance in (("loss", 0.01), ("grad_norm", 0.05)):
+        assert steps()[0][key] == pytest.approx(steps("on-cpu")[0][key], rel=tolerance)
+
+
 STREAMED = "tuning.method=qlora fit.stream_layers=5 fit.recompute_layers=3"
 
 

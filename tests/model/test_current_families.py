@@ -16,6 +16,7 @@ from tiny import CURRENT_FAMILIES, save_tiny_model, stock_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.data.rendering import load_renderer
+from snugfit.model import packing
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.loading import load_for_inference
 from snugfit.model.policy import PackedPolicy
@@ -120,6 +121,12 @@ def test_each_branch_goes_on_from_its_prefixs_state_and_convolution(way, monkeyp
         monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", library)
     learner.compute_gradients(samples)
     assert gap(gradients(learner.policy.model), expected) < 1e-4
+
+    monkeypatch.setattr(packing, "_SHORTEST_KEPT_PREFIX", 40)
+    samples = [sample(random_ids(45) + random_ids(own, own), own - 2) for own in (5, 8, 12, 30)]
+    learner.settings = replace(learner.settings, micro_batch_tokens=66, keep_prefix=True)
+    assert learner.compute_gradients(samples).computed_tokens == 45 + 5 + 8 + 12 + 30
+    assert gap(gradients(learner.policy.model), plain_gradients(twin, samples)[1]) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_moe", "gemma4-moe", "glm4_moe_lite"])

@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import snugfit
 from snugfit.model import head
 from snugfit.model.cpu_matmuls import CpuMatmuls
-from snugfit.model.devices import Device
+from snugfit.model.devices import Device, find_device
 from snugfit.model.quantizing import dequantize
+from snugfit.model.torch_compile import why_cannot_compile
 from snugfit.step import building
 
 
@@ -102,6 +103,11 @@ def test_compiling_is_refused_without_a_compiler_or_anything_to_compile(
     for model, words in ((tiny_model, "No working C++"), (save_tiny_model(tmp_path / "gpt2", "gpt2"), "has none")):
         outcome = cli("train", *job(model, "fit.compile=true"))
         assert outcome.code == 2 and words in outcome.err
+
+
+def test_compiling_that_torch_is_told_to_skip_is_not_counted_on(monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    assert "TORCH_COMPILE_DISABLE" in why_cannot_compile(find_device(on_cpu=True))
 
 
 @pytest.mark.parametrize("width", [32, 64, 96])

@@ -1,5 +1,6 @@
 """A failure here means that torch or transformers has changed an internal that model/library_internals.py uses."""
 
+import importlib
 import inspect
 
 import pytest
@@ -40,6 +41,13 @@ def test_the_cpus_flash_attention_returns_and_takes_the_logarithm_of_each_sum():
         grads = internals.cpu_flash_attention_backward(grad, query, key, value, output, log_sums, 0.0, False)
     assert_close((output, log_sums), (expected, scores.logsumexp(-1)))
     assert_close(grads, torch.autograd.grad(expected, inputs, grad))
+
+
+def test_the_fused_attention_kernels_have_these_names_and_return_tuples():
+    importlib.import_module("torch.nn.attention.varlen")
+    for name in internals.FUSED_ATTENTION_KERNELS:
+        operation = getattr(torch.ops.torch_attn if "varlen" in name else torch.ops.aten, name)
+        assert len(operation.default._schema.returns) > 1, CHANGED
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")

@@ -24,10 +24,6 @@ from snugfit.step.settings import Settings
 from snugfit.training.guarding import leaner
 
 FORWARD_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
-WITHOUT_RECURRENCE = [
-    *FAMILIES,
-    *(name for name, shape in CURRENT_FAMILIES.items() if "linear_attention" not in shape.get("layer_types", ())),
-]
 
 
 class Calls(TorchDispatchMode):
@@ -98,10 +94,15 @@ def test_a_kept_prefix_is_computed_once_in_a_step(method, precision, tiny_model)
     assert sum(lengths) == computed + 260 + 270  # Each prompt also has a pass that records it.
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", WITHOUT_RECURRENCE)
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name == "qwen3_next" else pytest.param(name, marks=pytest.mark.slow)
+        for name in (*FAMILIES, *CURRENT_FAMILIES)
+    ],
+)
 @pytest.mark.parametrize("attention", ["strips", "blocks"])
-def test_every_family_without_recurrent_layers_can_keep_both(family, attention, tmp_path, monkeypatch):
+def test_every_family_can_keep_both(family, attention, tmp_path, monkeypatch):
     monkeypatch.setattr(Kernels, "attention", attention)
     folder, samples = save_tiny_model(tmp_path / "model", family, initializer_range=0.1), under_two_prompts()
     for method, recomputed in itertools.product(["lora", "full"], [0, 9]):
@@ -151,15 +152,11 @@ def test_a_plan_keeps_what_saves_work_and_is_allowed(keys, prefix, attention, ti
     assert (chosen.keep_prefix, chosen.keep_attention) == (prefix, attention)
 
 
-def test_a_model_with_recurrent_layers_computes_its_prefix_in_each_pass(tmp_path):
-    folder = save_tiny_model(tmp_path / "model", "qwen3_next")
-    plan = snugfit.plan(snugfit.load_recipe(overrides=job(folder, *SMALL_PASSES.split(), rows=PROMPTED)))
-    assert plan.fits and not plan.settings["keep_prefix"]
-
-
 @pytest.mark.parametrize("recomputed", ["none", "all"])
-def test_the_plan_has_room_for_what_is_kept(recomputed, tmp_path):
-    folder = save_tiny_model(tmp_path / "model", num_hidden_layers=6)
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_next", marks=pytest.mark.slow)])
+def test_the_plan_has_room_for_what_is_kept(family, recomputed, tmp_path):
+    kinds = {"layer_types": ["linear_attention", "full_attention"] * 3} if family == "qwen3_next" else {}
+    folder = save_tiny_model(tmp_path / "model", family, num_hidden_layers=6, **kinds)
     words = f"{SMALL_PASSES} fit.recompute_layers={recomputed}".split()
     recipe = snugfit.load_recipe(overrides=job(folder, *words, rows=PROMPTED))
     plan, samples = snugfit.plan(recipe), [row[0] for row in snugfit.prepare(recipe).train]

@@ -98,14 +98,10 @@ def by_common_prefix(packs: Iterable[Pack]) -> list[tuple[int, list[Pack]]]:
     return groups
 
 
-def pack_of(input_ids: NDArray[np.integer]) -> Pack:
-    """Return a pack of one sample, in which only the last token is supervised."""
-    is_last = np.arange(len(input_ids)) == len(input_ids) - 1
-    return _lay_out([(Sample(input_ids.astype(np.int32), is_last), 0)], len(input_ids))
-
-
-def smallest_pack() -> Pack:
-    return pack_of(np.zeros(2, dtype=np.int32))
+def pack_shaped(shapes: Sequence[tuple[int, int]]) -> Pack:
+    """Return a pack of made-up samples, given each one's length and how many tokens it shares with the one before."""
+    group = [(Sample(np.zeros(size, np.int32), np.arange(size) == size - 1), shared) for size, shared in shapes]
+    return _lay_out(group, sum(size - shared for size, shared in shapes))
 
 
 def _unsupervised_trunk(pack: Pack) -> int:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from snugfit.model.four_bit_shards import FourBitShards
 from snugfit.model.lockstep import ShardedLockstep
-from snugfit.model.packing import smallest_pack
+from snugfit.model.packing import pack_shaped
 from snugfit.model.policy import Policy
 
 
@@ -50,7 +50,7 @@ def shard(policy: Policy, offload: bool, four_bit: FourBitShards | None = None) 
     with ExitStack() as hooks, lockstep.together():
         for module in (*policy.layers, policy):
             hooks.enter_context(module.register_forward_pre_hook(on_first_gather))
-        policy.measure(smallest_pack(), lambda head: head.features)
+        policy.measure(pack_shaped([(2, 0)]), lambda head: head.features)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Fusing the pointwise work between matmuls with `torch.compile`: the norms, RoPE, the MLP's gate and the loss."""
 
+import os
 from functools import cache
 from typing import Any
 
@@ -55,6 +56,9 @@ def compile_pointwise(function: Any) -> Any:
 
 def why_cannot_compile(device: Device) -> str | None:
     """Compile a tiny function for `device`. If that fails, return a sentence that says what is needed."""
+    for variable in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
+        if os.environ.get(variable) == "1":  # torch would run the functions uncompiled, in more memory than planned.
+            return f"Compiling is turned off by the environment variable {variable}."
     try:
         torch.compile(torch.neg, options=_OPTIONS)(torch.ones(2, device=device.place))
     except RuntimeError as error:

@@ -110,10 +110,9 @@ class Fitter:
     def _ways_to_share_prefixes(self, start: Settings) -> list[Settings]:
         """Return `start`, and a variant that keeps a shared prefix between passes if the model and data allow that."""
         recipe = self.recipe
-        # With dropout, the prefix would not be the same in each pass. A recurrent layer has no keys and values to keep.
+        # With dropout, the prefix would not be the same in each pass.
         is_random = recipe.objective.record.is_supervised and (recipe.tuning.dropout or has_dropout(self.model.config))
-        is_recurrent = any(layer.state for layer in self.model.layer_shapes)
-        may_keep = recipe.fit.keep_prefix and start.share_prefixes and not (start.sharded or is_random or is_recurrent)
+        may_keep = recipe.fit.keep_prefix and start.share_prefixes and not (start.sharded or is_random)
         if may_keep and self.workload.longest_kept_prefix(start):
             return [start, replace(start, keep_prefix=True)]
         return [start]

@@ -43,6 +43,8 @@ class Memory:
     host: int  # the bytes of host memory for all processes together
     disk: int = 0  # the bytes of streamed weights that wait on disk, for all processes together
     server_fits: bool = True  # whether a vLLM server fits the cards that it has to itself
+    margin: int = 0  # the part of the runtime that allows for an allocator's unused blocks
+    largest_stage: int = 0  # the most bytes that one layer, or the head, adds while it runs
 
     @property
     def needed(self) -> int:
@@ -116,11 +118,12 @@ class MemoryModel:
 
     def of(self, settings: Settings) -> Memory:
         resident = self.resident(settings) | {"activations": 0, "head": 0}
-        phases, offloaded = list(self._outside_passes(settings, resident)), 0
+        phases, offloaded, largest_stage = list(self._outside_passes(settings, resident)), 0, 0
         for pack in self._workload.worst_packs(settings):
             timeline = self._tracer.timeline(settings, pack)
             during = self._during(timeline, resident, settings)
-            during["activations"] += self._kept_prefix_bytes(settings)
+            if settings.keep_prefix:
+                during["activations"] += self._kept_prefix_bytes(settings, during["activations"] // len(pack))
             if self.teacher:
                 during["activations"] += self.teacher.kept_bytes(settings, pack)
                 phases.append(
@@ -128,6 +131,7 @@ class MemoryModel:
                 )
             phases.append(("the training pass", during))
             offloaded = max(offloaded, sum(stage.usage.offloaded for stage in timeline))
+            largest_stage = max(largest_stage, *(stage.usage.peak for stage in timeline))
         trained_tokens = len(self._workload.worst_packs(settings)[0])
         for pack in self._workload.worst_validation_packs(settings, VALIDATION_ROWS_AT_ONCE):
             if len(pack) > trained_tokens:
@@ -142,26 +146,27 @@ class MemoryModel:
 
         phase, parts = max(phases, key=lambda found: sum(found[1].values()))
         passing = max(found["activations"] + found["head"] + found.get("cache", 0) for _, found in phases)
-        margin = _PASSING_MARGIN * passing + _RESIDENT_MARGIN * sum(resident.values())
-        parts = parts | {"runtime": self._target.runtime + round(margin)}
+        margin = round(_PASSING_MARGIN * passing + _RESIDENT_MARGIN * sum(resident.values()))
+        parts = parts | {"runtime": self._target.runtime + margin}
         host, disk = self._host(settings, sum(parts.values()), offloaded), self._on_disk(settings)
         disk += 0 if self._target.device.has_own_memory else settings.count * offloaded
         if self.teacher:
             host += self.teacher.waiting_bytes(settings, on_disk=False)
             disk += self.teacher.waiting_bytes(settings, on_disk=True)
-        if self.server:
-            return Memory(
-                phase, parts, host + self.server.host_bytes(settings), disk, self.server.fits_its_cards(settings)
-            )
-        return Memory(phase, parts, host, disk)
+        host += self.server.host_bytes(settings) if self.server else 0
+        server_fits = not self.server or self.server.fits_its_cards(settings)
+        return Memory(phase, parts, host, disk, server_fits, margin, largest_stage)
 
-    def _kept_prefix_bytes(self, settings: Settings) -> int:
-        """Return the bytes of a prefix's keys and values in all layers, and of their gradients, if they are kept."""
-        if not settings.keep_prefix:
-            return 0
-        elements = sum(2 * layer.key_heads * layer.head_size for layer in self._model.layer_shapes)
-        size = self._tracer.precision(settings).compute.itemsize
-        return 2 * elements * size * self._workload.longest_kept_prefix(settings)
+    def _kept_prefix_bytes(self, settings: Settings, token_bytes: int) -> int:
+        """Return the bytes that keeping a prefix adds to a pass, in which each token takes `token_bytes`.
+
+        They are the prefix's keys, values and recurrent states, their gradients, and the made-up tokens that read the
+        states.
+        """
+        length, size = self._workload.longest_kept_prefix(settings), self._tracer.precision(settings).compute.itemsize
+        layers = self._model.layer_shapes
+        kept = sum(2 * layer.key_heads * layer.head_size * length * size + 4 * layer.state for layer in layers)
+        return 2 * kept + token_bytes * getattr(self._model.text_config, "linear_key_head_dim", 0)
 
     def _during(self, timeline: list[Stage], resident: dict[str, int], settings: Settings) -> dict[str, int]:
         alive, moments = 0, []

@@ -17,6 +17,7 @@ from snugfit.planning.cards import CARDS
 from snugfit.planning.fitting import Fitter
 from snugfit.planning.hardware import Target, card_target, find_target, hardware_of
 from snugfit.planning.known_shapes import planning_config
+from snugfit.planning.memory_model import Memory
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.model_checks import check_with_model
 from snugfit.planning.plans import Plan, Range
@@ -145,7 +146,19 @@ def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = No
         advice=advice,
         measured=_what_was_measured(target, settings),
         server=fitter.memory.server.of(settings) if fitter.memory.server else None,
+        reuse_below_bytes=_reuse_below(target, settings, memory),
     )
+
+
+def _reuse_below(target: Target, settings: Settings, memory: Memory) -> int:
+    """Return the size up to which a run on a CPU may hold freed memory, or 0 if it must return each block at once.
+
+    The size is checked only between layers, so it leaves room for twice what a layer or the head needs.
+    """
+    size = min(target.available - 2 * memory.largest_stage, 2 * memory.needed)
+    # FSDP's freed buffers would add up to the whole model. The layers of a span run with no check between them.
+    is_suited = target.device.kind == "cpu" and not settings.sharded and settings.recompute_span == 1
+    return size if is_suited and size >= memory.needed - memory.margin else 0
 
 
 def _what_was_measured(target: Target, settings: Settings) -> str | None:

@@ -68,6 +68,7 @@ class Plan:
     headroom_bytes: int = 0  # the part of the runtime that is left free outside torch's allocator
     measured: str | None = None  # names the measurements from `snugfit check` that this plan uses, if any
     server: ServerPlan | None = None
+    reuse_below_bytes: int = 0  # A run on a CPU keeps freed memory for reuse while the process is below this size.
 
     def _repr_html_(self) -> str:
         """Show the plan in Jupyter as `snugfit plan` prints it."""

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from snugfit.data.sample import Sample
-from snugfit.model.attention.kept_prefix import KeptPrefix
 from snugfit.model.attention.layout import NO_REUSE, Reuse
 from snugfit.model.gradient_checkpointing import set_recomputed
+from snugfit.model.kept_prefix import KeptPrefix
 from snugfit.model.library_internals import multiply_all, norm_of_each, zero_all
 from snugfit.model.offloading.activations import OffloadedInputs
 from snugfit.model.offloading.buses import Bus, bus_of
 from snugfit.model.offloading.weight_stream import WeightStream
-from snugfit.model.packing import Pack, by_common_prefix, pack_of
+from snugfit.model.packing import Pack, by_common_prefix, pack_shaped
 from snugfit.objectives.objective import Batch, Objective
 from snugfit.recipe.schema import Train
 from snugfit.step.batches import packs_by_device, tokens_of
@@ -139,9 +139,10 @@ class Learner:
                 yield from (self.accumulate(pack, scale) for pack in group)
                 continue
             prefix, (*skipping, last) = KeptPrefix(length), group
-            self.policy.measure(pack_of(last.input_ids[:length]), lambda _: self._zero(), Reuse(prefix=prefix.record))
-            yield from (self.accumulate(pack, scale, Reuse(prefix=prefix.prepend, skipped=length)) for pack in skipping)
-            yield self.accumulate(last, scale, Reuse(prefix=prefix.add_gradients))
+            by_itself = replace(pack_shaped([(length, 0)]), input_ids=last.input_ids[:length])
+            self.policy.measure(by_itself, lambda _: self._zero(), Reuse(prefix=prefix))
+            yield from (self.accumulate(pack, scale, Reuse(prefix=prefix, skipped=length)) for pack in skipping)
+            yield self.accumulate(last, scale, Reuse(prefix=prefix))
 
     def update(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:

@@ -66,7 +66,7 @@ class PassGuard:
                 if not is_out_of_memory(error):
                     raise
             gc.collect()  # Only outside `except` does the exception no longer hold the failed pass's tensors.
-            self.cap.reuse_freed_memory(roomy=False)
+            self.cap.reuse_freed_memory(below=0)
             self.cap.release()
             self._use_leaner_settings(step)
 

@@ -4,15 +4,18 @@ import ctypes
 import os
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
+from torch import nn
 
 from snugfit.model.devices import Device
 from snugfit.recipe.units import format_size
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def prefer_expandable_segments() -> None:
@@ -33,7 +36,7 @@ class MemoryCap:
 
     def __init__(self, device: Device, limit: int, context: int = 0, headroom: int = 0) -> None:
         self._device, self._limit, self._context = device, limit, context
-        self._process = psutil.Process()
+        self._process, self._reuse_below = psutil.Process(), 0
         self._libc = ctypes.CDLL(None) if sys.platform == "linux" else None
         if device.kind == "cuda":
             total = device.backend.get_device_properties(device.place).total_memory
@@ -42,15 +45,33 @@ class MemoryCap:
         elif device.kind == "mps":
             device.backend.set_per_process_memory_fraction(min(1.0, limit / device.backend.recommended_max_memory()))
 
-    def reuse_freed_memory(self, roomy: bool) -> None:
-        """Tell glibc's allocator whether to keep large freed blocks for reuse, instead of returning them to the system.
+    def reuse_freed_memory(self, below: int) -> None:
+        """Tell glibc's allocator to keep freed blocks for reuse while the process holds fewer bytes than `below`.
 
-        Keeping them is faster but fragments memory, so pass `roomy=True` only if the run has memory to spare. This
-        affects only runs on the CPU.
+        With 0, it returns each large block to the system at once. Every new tensor then has to be paged in, which can
+        take a third of a step's time. This affects only runs on the CPU.
         """
         if self._device.kind == "cpu" and self._libc and hasattr(self._libc, "mallopt"):
-            self._libc.mallopt(_M_MMAP_THRESHOLD, 2**25 if roomy else 2**20)
-            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if roomy else 2**24)
+            self._reuse_below = below
+            self._libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+            self._libc.mallopt(_M_MMAP_MAX, 0 if below else 2**16)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, -1 if below else 2**24)  # -1 means never.
+
+    def trim_between(self, layers: Iterable[nn.Module]) -> None:
+        """Check after each layer's forward pass, and before its backward pass, whether to return freed blocks."""
+
+        def trim(*_: object) -> None:
+            if self._reuse_below and self._process.memory_info().rss > self._reuse_below:
+                self.release()
+
+        def after_forward(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+            trim()
+            hidden = output[0] if isinstance(output, tuple) else output
+            if hidden.requires_grad:
+                hidden.register_hook(trim)
+
+        for layer in layers if self._reuse_below else ():
+            layer.register_forward_hook(after_forward)
 
     def check(self) -> None:
         """Raise a `MemoryError` if a run on the CPU uses more memory than its limit.

@@ -179,7 +179,7 @@ def _with_trusted_kernels(recipe: Recipe, config: PreTrainedConfig, ranks: Ranks
     def compare(_: Sequence[int]) -> list[tuple[str, ...]]:
         compiles = should_compile(fit.compile, config, fit.plain_kernels, ranks.device, precision)
         if compiles and (reason := why_cannot_compile(ranks.device)):
-            warn(f"{reason} This run is slower without it. Install what is missing, or set fit.compile=false.")
+            warn(f"{reason} This run is slower without it. Fix that, or set fit.compile=false.")
             uncompiled = recipe.replace({"fit.compile": False})
             return [("compile", *kernels_to_replace(uncompiled, config, methods, precision, ranks.device))]
         return [kernels_to_replace(recipe, config, methods, precision, ranks.device)]

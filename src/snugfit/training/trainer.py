@@ -76,7 +76,7 @@ def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Traine
     with join(on_cpu=recipe.hardware.gpu.lower() == "cpu") as ranks, ExitStack() as held:
         recipe, config, data = preflight.inspect(recipe)
         if recipe.fit.compile is True and (reason := why_cannot_compile(ranks.device)):
-            raise InputError(f"{reason} Install what is missing, or leave fit.compile out.")
+            raise InputError(f"{reason} Fix that, or leave fit.compile out.")
         if dry_run:
             return _dry_run(recipe, *preflight.make_plan(recipe, config, data, ranks, None), ranks)
 
@@ -133,7 +133,7 @@ def load_within_plan(
 ) -> tuple[Learner, MemoryCap]:
     """Cap the device's memory at what the plan allows, and load the model, objective and optimizer as planned."""
     cap = MemoryCap(ranks.device, plan.available_bytes, plan.context_bytes, plan.headroom_bytes)
-    cap.reuse_freed_memory(roomy=False)
+    cap.reuse_freed_memory(below=0)
     try:
         learner = load_learner(recipe, plan.run_settings(), ranks, made_up)
     except (RuntimeError, MemoryError) as error:
@@ -144,10 +144,8 @@ def load_within_plan(
             "hold on the device."
         ) from error
     cap.release()
-    pass_bytes = plan.breakdown["activations"] + plan.breakdown["head"]
-    # In a sharded run, keeping the buffers that each layer is gathered into would cost as much memory as the model.
-    roomy = plan.available_bytes - plan.needed_bytes > 2 * pass_bytes and not learner.settings.sharded
-    cap.reuse_freed_memory(roomy=roomy)
+    cap.reuse_freed_memory(below=plan.reuse_below_bytes)
+    cap.trim_between(learner.policy.layers)
     return learner, cap
 
 

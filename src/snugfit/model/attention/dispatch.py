@@ -51,7 +51,7 @@ def attend(
     # Skipping a kernel with dropout would change the random numbers that the rest of the layer draws.
     kept = _kept_calls(layer, query, layout) if layout.reuse.keeps_attention and not dropout else None
     with torch.autocast(value.device.type, enabled=False):
-        inputs = layout.reuse.prefix(layer, query, key, value) if layout.reuse.prefix else (query, key, value)
+        inputs = _with_prefix(layer, query, key, value, layout)
         if way == "strips" and not window:
             output = StripAttention.apply(*inputs, layout, scale, kept)
         elif way == "varlen" and suits_varlen(value.dtype, value.shape[-1]):
@@ -59,6 +59,17 @@ def attend(
         else:
             output = BlockAttention(layout, value.dtype, scale, window, kept, dropout, softcap, sinks)(*inputs)
     return output[-len(query) :] if len(output) > len(query) else output
+
+
+def _with_prefix(layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> list[Tensor]:
+    """Return the query, key and value to attend with, after exchanging those of any kept prefix with other passes."""
+    if (prefix := layout.reuse.prefix) is None:
+        return [query, key, value]
+    if not layout.reuse.skipped:
+        return [prefix.offer(layer, query, key[: prefix.length], value[: prefix.length]), key, value]
+    # The prefix's queries are zeros, which only keep the indices aligned.
+    joined = map(torch.cat, zip(prefix.recorded(layer), (key, value), strict=True))
+    return [functional.pad(query, (0, 0, 0, 0, prefix.length, 0)), *joined]
 
 
 def _kept_calls(layer: torch.nn.Module, query: Tensor, layout: Layout) -> KeptCalls | None:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.model.devices import Device
+from snugfit.model.kept_prefix import KeptPrefix
 from snugfit.model.packing import Pack
 
 # Each implementation has a module: `strips` is for a CPU, `varlen` for Ampere and later cards, `blocks` for any device.
 Attention = Literal["strips", "varlen", "blocks"]
-AttentionInputs = tuple[Tensor, Tensor, Tensor]  # a query, a key and a value, each [tokens, heads, head size]
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Reuse:
     """Says which work a pass avoids repeating, at some cost in memory."""
 
     keeps_attention: bool = False  # Whether attention's output is kept until the backward pass. See kept_results.py.
-    # If the pass shares a prefix with other passes, this is the method of `KeptPrefix` that each layer has to call.
-    prefix: Callable[[nn.Module, Tensor, Tensor, Tensor], AttentionInputs] | None = None
+    prefix: KeptPrefix | None = None  # A prefix that this pass shares with others.
     skipped: int = 0  # How many tokens at the start of the pack are not computed, because `prefix` supplies them.
 
 

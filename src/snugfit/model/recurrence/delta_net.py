@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from snugfit.model.attention.layout import Layout
 from snugfit.model.kernel_choice import Kernels
+from snugfit.model.recurrence.across_passes import convolve_with_prefix, recur_with_prefix
 from snugfit.model.recurrence.chunked import chunked_delta_rule
 from snugfit.model.recurrence.fla_kernel import fla_delta_rule
 
@@ -34,12 +35,14 @@ def _forward(
     if kernels.guards_overflow:  # The rule's outputs can be tiny, so the gradient of their norm can overflow fp16.
         mixed = mixed.float()
     with torch.autocast(mixed.device.type, enabled=False):
-        mixed = functional.silu(_convolve(mixed, layer.conv1d.weight[:, 0].T.to(mixed.dtype).contiguous(), layout))
+        taps = layer.conv1d.weight[:, 0].T.to(mixed.dtype).contiguous()
+        mixed = functional.silu(convolve_with_prefix(_convolve, layer.conv1d, mixed, taps, layout))
         query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
         query, key = (tensor.unflatten(-1, (-1, layer.head_k_dim)) for tensor in (query, key))
         log_decay = -layer.A_log.float().exp() * functional.softplus(decay.float() + layer.dt_bias)
         rule = fla_delta_rule if kernels.uses_fla else chunked_delta_rule
-        output = rule(query, key, value.unflatten(-1, (-1, layer.head_v_dim)), log_decay, strength.sigmoid(), layout)
+        inputs = [query, key, value.unflatten(-1, (-1, layer.head_v_dim)), log_decay, strength.sigmoid()]
+        output = recur_with_prefix(rule, layer, inputs, layout)
     return layer.out_proj(layer.norm(output, gate.reshape(output.shape)).flatten(1)[None])
 
 

@@ -1,0 +1,45 @@
+"""Computing a prefix once for several passes, when the rows that share it do not fit in one.
+
+Later tokens see a prefix only through a few tensors in each layer, such as its keys and values. So a pass without a
+gradient records those. The following passes skip the prefix, use the recorded tensors, and add up their gradients. The
+last pass computes the prefix like any other tokens, and sends those gradients back through it along with its own.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class KeptPrefix:
+    """Holds, for each module, the tensors through which later tokens see a prefix of `length` tokens."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._tensors: dict[nn.Module, list[Tensor]] = {}
+
+    def offer(self, module: nn.Module, carrier: Tensor, *tensors: Tensor) -> Tensor:
+        """Take the prefix's `tensors` from a pass that computes it, and return `carrier` for that pass to go on with.
+
+        The first such pass has its tensors recorded. In the last, they get their gradients when `carrier` gets its own.
+        """
+        if module in self._tensors:
+            return _WithGradients.apply([kept.grad for kept in self._tensors[module]], carrier, *tensors)
+        # These may be views of a wider projection, which must not be kept with them.
+        self._tensors[module] = [tensor.clone().requires_grad_() for tensor in tensors]
+        return carrier
+
+    def recorded(self, module: nn.Module) -> list[Tensor]:
+        """Return the prefix's tensors to a pass that skips it. Autograd adds up their gradients."""
+        return self._tensors[module]
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor | None], carrier: Tensor, *_tensors: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return carrier
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, grad, *ctx.gradients

@@ -1,0 +1,54 @@
+"""Carrying a Gated DeltaNet layer's view of a kept prefix from one pass to others. See kept_prefix.py.
+
+That view is the convolution's last few inputs, and the recurrent state. The kernels need not know about the state,
+because made-up tokens can read and write it, one for each of its rows. A token whose query is the i-th unit vector
+outputs row i. A token with that vector as its key, and a write strength of 1, replaces row i with its value.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.model.attention.layout import Layout
+from snugfit.model.packing import pack_shaped
+
+
+def convolve_with_prefix(
+    convolve: Callable[[Tensor, Tensor, Layout], Tensor], module: nn.Module, x: Tensor, taps: Tensor, layout: Layout
+) -> Tensor:
+    prefix, earlier = layout.reuse.prefix, len(taps) - 1
+    if prefix is None:
+        return convolve(x, taps, layout)
+    if not layout.reuse.skipped:
+        return convolve(prefix.offer(module, x, x[prefix.length - earlier : prefix.length]), taps, layout)
+    return convolve(torch.cat([*prefix.recorded(module), x]), taps, layout.once(_with_prefix_of, earlier))[earlier:]
+
+
+def recur_with_prefix(rule: Callable[..., Tensor], module: nn.Module, inputs: list[Tensor], layout: Layout) -> Tensor:
+    """Return `rule(*inputs, layout)`, where `inputs` holds the queries, keys, values, log-decays and strengths."""
+    if (prefix := layout.reuse.prefix) is None:
+        return rule(*inputs, layout)
+    rows, key = inputs[1].shape[-1], inputs[1]
+    units = torch.eye(rows, dtype=key.dtype, device=key.device)[:, None].expand(-1, key.shape[1], -1)
+    no_value, no_decay, no_strength = (tensor.new_zeros(rows, *tensor.shape[1:]) for tensor in inputs[2:])
+    if layout.reuse.skipped:
+        writing = units, units, *prefix.recorded(module), no_decay, no_strength + 1
+        return rule(*map(torch.cat, zip(writing, inputs, strict=True)), layout.once(_with_prefix_of, rows))[rows:]
+    reading = units, units, no_value, no_decay, no_strength
+    output = rule(*map(torch.cat, zip(inputs, reading, strict=True)), layout.once(_with_branch, prefix.length, rows))
+    # The rule divides each query by the square root of its size.
+    return prefix.offer(module, output[:-rows], output[-rows:] * rows**0.5)
+
+
+def _with_prefix_of(layout: Layout, length: int) -> Layout:
+    """Return the layout of the same tree, with `length` tokens in place of the skipped ones."""
+    fewer, (first, *others) = layout.reuse.skipped - length, layout.pack.branches
+    shapes = [(len(first.path) - fewer, 0), *((len(one.path) - fewer, one.shared - fewer) for one in others)]
+    return Layout(pack_shaped(shapes), layout.device, layout.attention)
+
+
+def _with_branch(layout: Layout, shared: int, own: int) -> Layout:
+    """Return the layout of the same tree, with a last branch of `own` tokens below the first `shared` ones."""
+    shapes = [*((len(one.path), one.shared) for one in layout.pack.branches), (shared + own, shared)]
+    return Layout(pack_shaped(shapes), layout.device, layout.attention)
