@@ -110,6 +110,20 @@ def test_a_run_that_began_without_a_compiler_compiles_once_it_has_one(model, on_
     assert "Resuming from step 1" in on_card("t4", *on_its_own(model), planned=True).text and record()["fit"]["compile"]
 
 
+WRONG_KEPT_PREFIX = """
+from snugfit.model.kept_prefix import KeptPrefix
+KeptPrefix.recorded = lambda self, module: [-tensor for tensor in self._tensors[module]]
+"""
+
+
+@pytest.mark.slow
+def test_a_run_stops_keeping_things_where_that_goes_wrong(model, on_card):
+    words = *on_its_own(model), "fit.recompute_layers=all", "fit.compile=false"
+    outcome = on_card("rtx3090", *words, setup=WRONG_KEPT_PREFIX, planned=True)
+    assert outcome.code == 0 and "instead of being kept" in outcome.text
+    assert not record()["fit"]["keep_attention"] and record()["fit"]["plain_kernels"] == []
+
+
 WRONG_FLA = """
 import importlib.machinery, sys, types
 for name in ("fla", "fla.ops.gated_delta_rule"):

@@ -13,7 +13,7 @@ from tiny import CHATML, FAMILIES, SMOL, save_tiny_model, tiny_tokenizer, write_
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 import snugfit
-from snugfit.exporting import config_files, merging
+from snugfit.exporting import config_files, merging, verifying
 from snugfit.model.weights import lazy_tensors
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -163,6 +163,16 @@ def test_qlora_merges_into_16_bits_and_reports_the_gap_to_the_4_bit_model():
     # as small as these. The model has no dropout, so training mode gives the same logits on every CPU.
     trained = logits(with_adapter(base, "run/adapter", quantization_config=nf4, device_map="cpu").train())
     assert result.verification.logit_gap == pytest.approx((merged - trained).abs().max().item(), rel=0.5)
+    assert result.verification.compared_with_4_bits and "4 bits" in dict(verifying.findings(result.verification))
+
+
+def test_a_wider_type_is_not_advised_for_a_gap_that_comes_from_the_4_bit_base(monkeypatch, cli):
+    def sure_to_stop(trained, ids):
+        return trained.logits(ids).index_fill(1, torch.tensor(trained.stop_ids), 30)
+
+    monkeypatch.setattr(verifying, "logits_on_4_bits", sure_to_stop)
+    outcome = cli("export", save_run(save_tiny_model("base"), "run", method="qlora"), "--out", "out", "--dtype", "f32")
+    assert outcome.code == 0 and "on the 4-bit base" in outcome.err and "wider" not in outcome.err
 
 
 def test_the_export_has_the_template_and_end_token_of_the_training(tiny_model):

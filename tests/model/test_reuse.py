@@ -142,6 +142,7 @@ SMALL_PASSES = "data.split=[1,0,0] train.batch_size=8 fit.micro_batch_tokens=800
         ("fit.micro_batch_tokens=4096", False, True),
         ("fit.recompute_layers=none", True, False),
         ("fit.plain_kernels=attention", True, False),
+        ("tuning.targets=[lm_head]", False, True),
         ("tuning.dropout=0.1", False, True),
         ('model_overrides={"attention_dropout":0.1}', False, False),
     ],
@@ -162,6 +163,21 @@ def test_the_plan_has_room_for_what_is_kept(family, recomputed, tmp_path):
     plan, samples = snugfit.plan(recipe), [row[0] for row in snugfit.prepare(recipe).train]
     measured = real_peak(recipe, plan.run_settings(), samples)
     assert plan.settings["keep_prefix"] and 0.99 * measured < plan.peak_bytes < 1.15 * measured
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt", "budget", "kept"),
+    [("mistral", 0, 4096, "keep_attention"), ("llama", 400, 1500, "keep_prefix")],
+)
+def test_so_it_has_with_many_blocks_and_with_passes_far_longer_than_the_prefix(family, prompt, budget, kept, tmp_path):
+    window = {"sliding_window": 300} if family == "mistral" else {}
+    folder = save_tiny_model(tmp_path / "model", family, num_hidden_layers=12, num_key_value_heads=4, **window)
+    rows = [{"prompt": "#" * prompt + str(number), "completion": "?" * 330} for number in range(10)]
+    words = f"data.split=[1,0,0] train.batch_size=10 fit.micro_batch_tokens={budget} fit.recompute_layers=all".split()
+    recipe = snugfit.load_recipe(overrides=job(folder, *words, rows=rows))
+    plan, samples = snugfit.plan(recipe), [row[0] for row in snugfit.prepare(recipe).train]
+    measured = real_peak(recipe, plan.run_settings(), samples)
+    assert plan.settings[kept] and 0.99 * measured < plan.peak_bytes < 1.1 * measured
 
 
 @pytest.mark.parametrize("objective", ["sft", "dpo"])

@@ -20,7 +20,7 @@ def prepare(
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each split's ids and masks as JSONL.")] = None,
     as_json: JsonFlag = False,
 ) -> Result:
-    """Check, clean, split and tokenize the data, without loading the model."""
+    """Check, clean, split and tokenize the data. No model is loaded."""
     recipe = recipe_from(words)
     from snugfit.data import preparing
 

@@ -16,7 +16,7 @@ def report(
     ] = None,
     as_json: JsonFlag = False,
 ) -> Result:
-    """Write an HTML report on a run, or one that compares and ranks several runs."""
+    """Write an HTML report on a run. Given several, compare and rank them."""
     from snugfit.reporting.diagnosis import diagnose
     from snugfit.reporting.page import write_page
     from snugfit.reporting.ranking import rank_runs

@@ -60,6 +60,8 @@ class Verification:
     """This describes llama.cpp's greedy answer. `tokens` is its length, and `stops` says whether it ended by itself.
     `same_tokens` counts the positions at which the trained model would choose the same token."""
     unchecked: list[str] = field(default_factory=list)
+    compared_with_4_bits: bool = False
+    """This is true if the trained model in these figures has QLoRA's 4-bit weights, which the export does not."""
 
 
 def mismatch_error(what: str) -> SnugfitError:
@@ -122,16 +124,22 @@ def compare_logits(export: StreamedModel, trained: TrainedModel, dtype: str) -> 
         found.tuning_effect = effect.abs().max().item()
         if 0 < spread(effect) < 2 * spread(actual - expected):
             warn(f"Rounding to {dtype} moves the logits nearly as much as the tuning did. Try a wider --dtype.")
+    unquantized_stop_probability = expected[-1].softmax(-1)[stops].sum().item()
     if trained.source.quantized and find_spec("bitsandbytes"):
-        expected = logits_on_4_bits(trained, ids)
+        expected, found.compared_with_4_bits = logits_on_4_bits(trained, ids), True
     elif trained.source.quantized:
         found.unchecked.append("the gap to the 4-bit model that was trained: bitsandbytes is not installed")
     found.logit_gap = (actual - expected).abs().max().item()
     found.top_token_agreement = (actual.argmax(-1) == expected.argmax(-1)).float().mean().item()
     found.stop_probability = actual[-1].softmax(-1)[stops].sum().item()
     found.trained_stop_probability = expected[-1].softmax(-1)[stops].sum().item()
-    if found.stop_probability < found.trained_stop_probability - 0.25:
+    if found.stop_probability < unquantized_stop_probability - 0.25:
         warn(f"In {dtype} the model is much less likely to end its turn. Try a wider --dtype.")
+    elif found.stop_probability < found.trained_stop_probability - 0.25:
+        warn(
+            "The export is much less likely to end its turn than the 4-bit model that was trained. To keep that model, "
+            "serve the adapter on the 4-bit base."
+        )
     return found
 
 
@@ -161,6 +169,8 @@ def findings(found: Verification) -> list[tuple[str, str]]:
                 f"and {found.trained_stop_probability:.1%} in the trained model",
             ),
         ]
+    if found.compared_with_4_bits:
+        lines.append(("4 bits", "the trained model's base had 4 bits, so these gaps include the effect of quantizing"))
     if answer := found.llama_cpp:
         ending = "it stops by itself" if answer["stops"] else "it had not stopped by then"
         lines.append(("llama.cpp", f"{answer['same_tokens']} of {answer['tokens']} greedy tokens agree; {ending}"))

@@ -27,6 +27,8 @@ class KeptPrefix:
             return _WithGradients.apply([kept.grad for kept in self._tensors[module]], carrier, *tensors)
         # These may be views of a wider projection, which must not be kept with them.
         self._tensors[module] = [tensor.clone().requires_grad_() for tensor in tensors]
+        for kept in self._tensors[module]:
+            kept.grad = torch.zeros_like(kept)  # Autograd would keep a view of a whole pass's gradient instead.
         return carrier
 
     def recorded(self, module: nn.Module) -> list[Tensor]:

@@ -113,7 +113,9 @@ class Fitter:
         # With dropout, the prefix would not be the same in each pass.
         is_random = recipe.objective.record.is_supervised and (recipe.tuning.dropout or has_dropout(self.model.config))
         may_keep = recipe.fit.keep_prefix and start.share_prefixes and not (start.sharded or is_random)
-        if may_keep and self.workload.longest_kept_prefix(start):
+        # A pass that skips the prefix runs backward through every layer, so the trace must have done that too.
+        trains_first_layer = any(weight.trained and weight.layer == 0 for weight in self.model.weights)
+        if may_keep and trains_first_layer and self.workload.longest_kept_prefix(start):
             return [start, replace(start, keep_prefix=True)]
         return [start]
 

@@ -90,7 +90,9 @@ def plan_run(
     workload = Workload(recipe, Rows.of(data.train), Rows.of(data.validation))
     fitter = Fitter(recipe, Tracer(MetaModel(config, recipe), target.device), workload, target)
     earlier = earlier if earlier and earlier.teacher_weights in fitter.teacher_choices else None
-    earlier = earlier and replace(earlier, compile=fitter.compiles)
+    if earlier:  # The comparison of kernels may have switched these off on this machine.
+        keeps = {key: getattr(earlier, key) and getattr(recipe.fit, key) for key in ("keep_attention", "keep_prefix")}
+        earlier = replace(earlier, compile=fitter.compiles, **keeps)
     is_still_good = earlier and earlier.plain_kernels == recipe.fit.plain_kernels and fitter.fits(earlier)
     return _plan(fitter, offer_alternatives=True, chosen=earlier if is_still_good else None), workload
 

@@ -197,7 +197,9 @@ def _trace_largest_parts(counter: OperationCounter, _model: Any, _inputs: Any, o
             yield from (parts[at] for at in kept)
 
     if layout := options.get("layout"):
-        layout.in_turn, layout.sdpa = in_turn, partial(_without_dropout, layout.sdpa)
+        layout.sdpa = partial(_without_dropout, layout.sdpa)
+        if not layout.reuse.keeps_attention:  # Otherwise every call leaves its result in memory, so all have to run.
+            layout.in_turn = in_turn
 
 
 def _without_dropout(sdpa: Any, query: Any, key: Any, value: Any, mask: Any, _dropout: float, **options: Any) -> Any:

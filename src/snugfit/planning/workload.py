@@ -169,22 +169,18 @@ class Workload:
         for step in self._packed(settings)[: len(usual)]:
             packs = max(step, key=lambda share: sum(map(len, share)))
             sizes.update(map(len, packs))
-            pairs = [int(np.minimum(pack.positions + 1, window or math.inf).sum()) for pack in packs]
+            pairs = [_pairs(pack.positions, window) for pack in packs]
             calls = [attention_calls(pack, attention) for pack in packs]
             again = sum(count for count, made in zip(pairs, calls, strict=True) if made > 1 and attention != "strips")
-            totals += (
-                len(packs),
-                sum(calls),
-                sum(map(len, packs)),
-                sum(len(pack.targets) for pack in packs),
-                sum(pairs),
-                again,
-            )
+            passes, computed, attended = float(len(packs)), float(sum(map(len, packs))), float(sum(pairs))
             for length, group in by_common_prefix(packs) if settings.keep_prefix else ():
                 if length:  # One more forward pass records the prefix, which all packs but the last then skip.
-                    saved = len(group) - 1 - FORWARD_SHARE
-                    skipped = saved * np.minimum(np.arange(length) + 1, window or math.inf).sum()
-                    totals -= -FORWARD_SHARE, -FORWARD_SHARE, saved * length, 0, skipped, min(skipped, totals[-1])
+                    times_saved = len(group) - 1 - FORWARD_SHARE
+                    passes += FORWARD_SHARE
+                    computed -= times_saved * length
+                    attended -= times_saved * _pairs(np.arange(length), window)
+            targets = sum(len(pack.targets) for pack in packs)
+            totals += passes, sum(calls), computed, targets, attended, min(again, attended)
         tokens = sum(tokens_of(sample) for samples in usual for sample in samples)
         passes, blocks, computed, targets, attended, attended_again = (totals / len(usual)).tolist()
         return Effort(passes, blocks, computed, targets, attended, attended_again, tokens / len(usual), sizes)
@@ -229,6 +225,11 @@ class Workload:
 
 def _packing_key(settings: Settings) -> Hashable:
     return settings.micro_batch_tokens, settings.share_prefixes, settings.count
+
+
+def _pairs(positions: NDArray[np.integer], window: int | None) -> int:
+    """Return how many keys the tokens at these `positions` see in all."""
+    return int(np.minimum(positions + 1, window or math.inf).sum())
 
 
 def attention_calls(pack: Pack, attention: Attention) -> int:

@@ -32,10 +32,15 @@ TOLERANCES = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "bf16-pure": 0.1}
 # share a prompt. With the fourth they fill one pass, which is longer than one tile of the MLP, and the fifth gets a
 # pass to itself.
 _ROWS = [(1, 200, 300), (1, 200, 130), (1, 200, 20), (2, 0, 400), (3, 0, 170)]
+# On a card, two more rows share a prompt but each need a pass to themselves, so the prompt is kept between passes.
+_ROWS_UNDER_A_KEPT_PREFIX = [(0, 500, 400), (0, 500, 420)]
 _TOKENS_IN_A_PASS = 1100
+# These two replacements change recipe keys of their own. All others are named in `fit.plain_kernels`.
+KEYS_TO_SWITCH_OFF = {"compile": ("fit.compile",), "keeping": ("fit.keep_attention", "fit.keep_prefix")}
 _TWINS = {
     "compile": "the norms, RoPE, gates and loss are not compiled",
-    "attention": "attention is computed in blocks and its output is not kept",
+    "keeping": "attention's output and shared prefixes are computed again instead of being kept",
+    "attention": "attention is computed in blocks",
     "experts": "the experts are multiplied one after another",
     "recurrence": "recurrent layers use torch's kernels instead of flash-linear-attention's",
     "copies": "the card waits for each copy of a streamed layer or an offloaded activation",
@@ -80,16 +85,19 @@ class Comparison:
     def reference(self) -> _Outcome:
         return self._step(replace(self._settings, plain_kernels=("sdpa",)))
 
-    def gap(self, plain_kernels: tuple[str, ...] = (), compiled: bool = False) -> float:
+    def gap(self, plain_kernels: tuple[str, ...] = (), compiled: bool = False, keeping: bool = True) -> float:
         """Take one step with the fast kernels, and return how much it differs from the plain path's step.
 
         The result is the largest relative error in the loss, or in any one weight's gradient. The fast kernels named in
-        `plain_kernels` are turned off for this step, and `compiled` turns `torch.compile` on.
+        `plain_kernels` are turned off for this step, and `compiled` turns `torch.compile` on. With `keeping`,
+        attention's output and a shared prefix are kept.
         """
         settings = replace(self._settings, plain_kernels=plain_kernels, compile=compiled, recompute_layers=1)
         if not why_plain(self._model.config, plain_kernels):
             settings = replace(settings, micro_batch_tokens=_TOKENS_IN_A_PASS, share_prefixes=True)
-            settings = replace(settings, keep_attention="attention" not in plain_kernels)
+            settings = replace(
+                settings, keep_prefix=keeping, keep_attention=keeping and "attention" not in plain_kernels
+            )
         if self._device.has_own_memory:  # A second stream offloads an input, and brings one layer's weights.
             settings = replace(settings, offload=True, stream_layers=int(settings.can_stream))
         expected, found = self.reference, self._step(settings)
@@ -107,9 +115,9 @@ class Comparison:
         except Exception:  # bitsandbytes, for one, may be installed without its library for this card
             return False
 
-    def why_untrusted(self, plain_kernels: tuple[str, ...], compiled: bool) -> str | None:
+    def why_untrusted(self, plain_kernels: tuple[str, ...], compiled: bool, keeping: bool) -> str | None:
         try:
-            gap = self.gap(plain_kernels, compiled)
+            gap = self.gap(plain_kernels, compiled, keeping)
         except Exception as error:  # a kernel that is missing or broken may raise anything
             return f"fail with {first_line(error)}"
         return None if gap <= self.tolerance else f"differ from the plain path by {gap:.0%}"
@@ -133,7 +141,7 @@ class Comparison:
     def _samples(self) -> list[Sample]:
         objective = self._recipe.objective
         samples: list[Sample] = []
-        for number, (first, shared, own) in enumerate(_ROWS):
+        for number, (first, shared, own) in enumerate(_ROWS + _ROWS_UNDER_A_KEPT_PREFIX * self._device.is_accelerator):
             draws = (
                 np.random.RandomState(seed).randint(SMALL_VOCABULARY - 1, size=size)
                 for seed, size in ((0, shared), (number + 1, own))
@@ -165,9 +173,10 @@ def kernels_to_replace(
     comparisons[1:] = [comparison for comparison in comparisons[1:] if comparison.has_reference()]
 
     def why_untrusted(replaced: tuple[str, ...]) -> str | None:
-        plain = fit.plain_kernels + tuple(name for name in replaced if name != "compile")
+        plain = fit.plain_kernels + tuple(name for name in replaced if name not in KEYS_TO_SWITCH_OFF)
         compiled = should_compile(fit.compile, config, plain, device, precision) and "compile" not in replaced
-        return next(filter(None, (comparison.why_untrusted(plain, compiled) for comparison in comparisons)), None)
+        keeping = (fit.keep_attention or fit.keep_prefix) and "keeping" not in replaced
+        return next(filter(None, (one.why_untrusted(plain, compiled, keeping) for one in comparisons)), None)
 
     if not (problem := why_untrusted(())):
         return ()
@@ -190,11 +199,12 @@ def kernels_to_replace(
 def _replacements(config: PreTrainedConfig, compiled: bool, device: Device) -> Iterator[tuple[str, ...]]:
     """Yield sets of fast kernels to try turning off after a wrong result, the least costly in speed first."""
     yield from [("compile",)] * compiled
+    yield ("keeping",)
     own = ("recurrence",) * any(layer.state for layer in layer_shapes(config)) + ("experts",) * (
         active_experts(config) > 1
     )
     singles = (*own, "attention", "layers", *["copies"] * device.has_own_memory)
-    yield from [*((name,) for name in singles), singles, ("packing",), ("sdpa",)]
+    yield from [*((name,) for name in singles), ("keeping", *singles), ("packing",), ("sdpa",)]
 
 
 def first_line(error: BaseException) -> str:

@@ -66,8 +66,7 @@ class PassGuard:
                 if not is_out_of_memory(error):
                     raise
             gc.collect()  # Only outside `except` does the exception no longer hold the failed pass's tensors.
-            self.cap.reuse_freed_memory(below=0)
-            self.cap.release()
+            self.cap.stop_reusing_freed_memory()
             self._use_leaner_settings(step)
 
     def interrupt_if_asked(self) -> None:

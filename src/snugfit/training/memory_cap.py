@@ -57,6 +57,11 @@ class MemoryCap:
             self._libc.mallopt(_M_MMAP_MAX, 0 if below else 2**16)
             self._libc.mallopt(_M_TRIM_THRESHOLD, -1 if below else 2**24)  # -1 means never.
 
+    def stop_reusing_freed_memory(self) -> None:
+        """Return all freed blocks to the system, now and from now on. The allocator's settings outlive a run."""
+        self.reuse_freed_memory(below=0)
+        self.release()
+
     def trim_between(self, layers: Iterable[nn.Module]) -> None:
         """Check after each layer's forward pass, and before its backward pass, whether to return freed blocks."""
 

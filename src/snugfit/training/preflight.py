@@ -34,7 +34,7 @@ from snugfit.runs import RunFolder, find_model
 from snugfit.runs.locating import check_trained_weights, warn_of_other_base
 from snugfit.sampling.rollouts import check_tools
 from snugfit.sampling.vllm_process import find_program
-from snugfit.step.comparing import kernels_to_replace
+from snugfit.step.comparing import KEYS_TO_SWITCH_OFF, kernels_to_replace
 from snugfit.step.ranks import Ranks, launched_count
 from snugfit.step.settings import Settings
 from snugfit.tasks.rewards import RewardFunction
@@ -187,8 +187,8 @@ def _with_trusted_kernels(recipe: Recipe, config: PreTrainedConfig, ranks: Ranks
     replaced = {name for names in ranks.spread(compare, range(ranks.count)) for name in names}
     gc.collect()
     ranks.device.backend.empty_cache()
-    changes = {"fit.plain_kernels": (*fit.plain_kernels, *sorted(replaced - {"compile"}))}
-    return recipe.replace(changes | ({"fit.compile": False} if "compile" in replaced else {}))
+    changes = {"fit.plain_kernels": (*fit.plain_kernels, *sorted(replaced - KEYS_TO_SWITCH_OFF.keys()))}
+    return recipe.replace(changes | {key: False for name in replaced for key in KEYS_TO_SWITCH_OFF.get(name, ())})
 
 
 def check_shared_folder(run: RunFolder, ranks: Ranks) -> None:

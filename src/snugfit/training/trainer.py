@@ -103,6 +103,7 @@ def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Traine
         recipe = resuming.resolved(recipe, plan.settings)
         note(f"{describe(plan)}\n")
         learner, cap = load_within_plan(recipe, plan, ranks)
+        held.callback(cap.stop_reusing_freed_memory)
         progress = _restore(run, learner, plan.steps) if continued else Progress()
 
         journal = Journal(run, ranks.leads, record, on_step)
@@ -238,6 +239,8 @@ def _dry_run(recipe: Recipe, plan: Plan, samples: Sequence[Sample], ranks: Ranks
             "The step that needs the most memory ran out of it. A real run would go on with `fit` settings that need "
             "less; to start with those, lower hardware.memory."
         ) from error
+    finally:
+        cap.stop_reusing_freed_memory()
     seconds = time.perf_counter() - started
     note(f"Memory: planned {format_size(plan.needed_bytes)}, used {format_size(cap.peak())}.")
     if recipe.objective.samples:
