@@ -42,7 +42,7 @@ def test_what_the_recipe_fixes_stays_fixed():
 @pytest.mark.slow
 def test_no_more_layers_are_recomputed_than_memory_demands():
     keys = f"{CODER} hardware.gpu=rtx3090 tuning.method=lora fit.micro_batch_tokens=4096 fit.offload=false"
-    keys += " fit.stream_layers=none"
+    keys += " fit.stream_layers=none fit.keep_attention=false"
     layers = plan(keys).settings["recompute_layers"]
     fewer, far_fewer = (plan(f"{keys} fit.recompute_layers={layers - less}") for less in (1, 4))
     assert 0 < layers < 28 and fewer.needed_bytes > 0.95 * fewer.available_bytes and not far_fewer.fits
