@@ -129,3 +129,6 @@ def _report(runs: dict[str, list[Result]], failures: dict[str, RunError], rival:
     for library in ours[0]["shares"] if ours else ():
         shares = [run["shares"][library] for run in ours]
         print(f"Share of {library}'s rate: {median(shares):.1%} ({', '.join(f'{share:.1%}' for share in shares)})")
+        if rival:
+            ceiling = median(run["speed"] / run["shares"][library] for run in ours) / speeds[rival]
+            print(f"With every necessary operation at that rate, and no other work, the ratio would be {ceiling:.2f}")
