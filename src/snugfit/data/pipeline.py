@@ -207,7 +207,7 @@ class Pipeline:
             return "empty_filter"
         if data.max_prompt_length and first_answer > data.max_prompt_length:
             return "prompt_length_filter"
-        if is_long and (data.overlong == "drop" or first_answer >= data.max_length):
+        if is_long and (data.overlong != "truncate" or first_answer >= data.max_length):
             return "max_length_filter"
         if data.max_completion_length:
             answers = [mask.count(1) for _, mask in samples]

@@ -100,12 +100,12 @@ class Data(Section):
     """Rows whose answer has more tokens are dropped."""
     max_validation_rows: Count | None = None
     """The most rows to validate on."""
-    overlong: Literal["drop", "truncate"] = "drop"
-    """What happens to a row over `data.max_length`."""
+    overlong: Literal["auto", "drop", "truncate"] = "auto"
+    """What happens to a row over `data.max_length`. `auto` drops it, but stops the job if over half are too long."""
     dedup: Literal["exact", "near", "none"] = "exact"
     """Which repeated rows are dropped."""
     decontaminate: Names = ()
-    """Task files whose problems must not be trained on."""
+    """Task files whose problems must not be trained on, besides those of `eval.tasks`."""
     split: Auto | Annotated[tuple[Share, Share, Share], AfterValidator(_check_shares)] = "auto"
     """The shares for training, validation and test, such as [0.8, 0.1, 0.1]."""
     sample: Count | None = None
@@ -114,7 +114,7 @@ class Data(Section):
     """The column whose values keep their proportions in `data.sample`; `auto` is the first tool that a row calls."""
     bad_rows: Literal["error", "skip"] = "error"
     """Whether a row that cannot be read stops the job, or is counted and listed."""
-    secrets: Literal["warn", "redact", "drop", "keep"] = "warn"
+    secrets: Literal["redact", "drop", "warn", "keep"] = "redact"
     """What happens to a row that seems to hold a key or a token. Such a file in a source tree is always skipped."""
     fim: Share = 0.0
     """The share of source text that is turned into fill-in-the-middle rows."""
@@ -318,7 +318,10 @@ class Train(Section):
     eval_every: Auto | Count = "auto"
     """Steps between validations; `auto` keeps validation to about a tenth of the work."""
     patience: Count | None = None
-    """Stop after this many validations in a row without a gain. The result is then always the best checkpoint."""
+    """Stop after this many validations in a row without a gain."""
+    result: Literal["auto", "best", "last"] = "auto"
+    """Which weights become the run's result: those that validated best, or the last. `auto` takes the best if they
+    are better than the last beyond noise, or if `train.patience` is set."""
     save_every: Auto | Count = "auto"
     """Steps between checkpoints; `auto` is every ten minutes."""
     keep_checkpoints: Count = 2
@@ -429,7 +432,10 @@ class Recipe(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63), _Number] = 42
     """Decides the split, the order of the rows, the adapter's initial weights, dropout and sampling."""
     trust_remote_code: bool = False
-    """Whether Python code that comes with the model may run."""
+    """Whether Python code that comes with the model, or that a task names as its `check`, may run on this machine."""
+    sandbox: Literal["auto", "none"] = "auto"
+    """`auto` isolates generated code, and refuses to run it where that is impossible. `none` runs it with your files
+    and your network."""
     chat_template: Name | None = None
     """A Jinja file that replaces the model's own template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
