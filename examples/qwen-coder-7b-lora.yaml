@@ -6,6 +6,5 @@ data:
   max_length: 8192
 tuning:
   rank: 16
-  targets: all-linear
 hardware:
   gpu: t4

@@ -24,6 +24,8 @@ from snugfit.recipe.schema import Tuning
 from snugfit.text import suggestion
 
 _PEFT_PREFIX = "base_model.model."
+# vLLM loads adapters on these layers without an error, but computes with the unadapted layer (vllm#48974).
+IGNORED_BY_SERVERS = ("kv_b_proj", "shared_expert_gate")
 
 
 def new_adapter(model: PreTrainedModel, tuning: Tuning) -> PeftModel:
@@ -53,7 +55,7 @@ def new_adapter(model: PreTrainedModel, tuning: Tuning) -> PeftModel:
 def _expert_rank(model: PreTrainedModel, tuning: Tuning) -> int:
     has_experts = bool(stacked_experts(model))
     if tuning.expert_rank == "auto":
-        is_adapted = has_experts and tuning.targets == "all-linear"
+        is_adapted = has_experts and isinstance(tuning.targets, str)
         return max(1, tuning.rank // active_experts(model.config)) if is_adapted else 0
     if tuning.expert_rank and not has_experts:
         raise InputError(
@@ -164,8 +166,10 @@ def _make_room_for_added_tokens(model: PreTrainedModel, weights: dict[str, torch
 def _checked_targets(model: PreTrainedModel, targets: str | tuple[str, ...], is_as_released: bool) -> list[str]:
     """Return the `target_modules` for peft, and refuse a name in `targets` that the model does not have."""
     modules = dict(model.named_modules())
-    if targets == "all-linear":
+    if isinstance(targets, str):
         frozen = {model.get_output_embeddings(), *([] if is_as_released else linear_routers(model))}
+        if targets == "auto":
+            frozen |= {module for name, module in modules.items() if name.endswith(IGNORED_BY_SERVERS)}
         linear = {name for name, module in modules.items() if isinstance(module, LINEAR_TYPES) and module not in frozen}
         return _shortest_names(model, linear)
 

@@ -129,10 +129,11 @@ class Tuning(Section):
     """The adapter's output is scaled by alpha / rank; `auto` is twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1), _Number] = 0.0
     """Dropout on the adapter's input."""
-    targets: Literal["all-linear"] | Annotated[tuple[Name, ...], Field(min_length=1), BeforeValidator(_as_names)] = (
-        "all-linear"
-    )
-    """The names of the modules to adapt; `all-linear` is every linear layer but the head and a MoE's router."""
+    targets: (
+        Literal["auto", "all-linear"] | Annotated[tuple[Name, ...], Field(min_length=1), BeforeValidator(_as_names)]
+    ) = "auto"
+    """The names of the modules to adapt. `all-linear` is every linear layer but the head and a MoE's router. `auto`
+    also leaves out `kv_b_proj` and `shared_expert_gate`, whose adapters vLLM ignores."""
     expert_rank: Auto | Natural = "auto"
     """The rank of each expert's adapter in a MoE; 0 leaves the experts alone. `auto` is `rank` divided by the number
     of active experts, or 0 with a list of `targets`."""
