@@ -1,5 +1,6 @@
 """Download a model's files, or one split of a data set, from the Hugging Face Hub."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,10 @@ from urllib.parse import quote
 
 from snugfit.errors import InputError
 from snugfit.extras import require
+
+_SNAPSHOT = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
+_OTHER_FORMATS = ["original/*", "onnx/*", "checkpoint-*/*", "consolidated*"]
 
 
 def model_file(location: str, name: str) -> Path | None:
@@ -20,6 +25,50 @@ def model_file(location: str, name: str) -> Path | None:
         return Path(hf_hub_download(location, name))
     except errors.EntryNotFoundError:  # Offline, this also means a file that is not in the cache.
         return None
+
+
+def commit_of(location: str) -> str | None:
+    """Return the commit that loading this Hub model or adapter gives now. Offline, that is the one in the cache.
+
+    The result is None if it cannot be fetched, and for a folder, unless that is a commit's folder in the cache.
+    """
+    if Path(location).is_dir():
+        return found["commit"] if (found := _as_snapshot(location)) else None
+    with suppress(OSError, ValueError):  # Loading it will say why it cannot be fetched.
+        if config := model_file(location, "config.json") or model_file(location, "adapter_config.json"):
+            return config.parent.name
+    return None
+
+
+def hub_id(location: str) -> str:
+    """Return the Hub id of a commit's folder in the cache. Any other location is returned unchanged."""
+    return found["name"].replace("--", "/") if (found := _as_snapshot(location)) else location
+
+
+def folder_of_commit(name: str, commit: str) -> Path:
+    """Return the cache's folder of one commit of a Hub model or adapter, and download what it lacks."""
+    from huggingface_hub import constants, snapshot_download
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots", commit)
+    try:
+        snapshot_download(name, revision=commit, allow_patterns=_MODEL_FILES, ignore_patterns=_OTHER_FORMATS)
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(name, revision=commit, allow_patterns="*model*.bin", ignore_patterns=_OTHER_FORMATS)
+    except (OSError, ValueError) as error:
+        if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+            reason = str(error).strip().split("\n")[0][:300]
+            raise InputError(
+                f"{name} has changed on the Hub since training began with its commit {commit}, which could not be "
+                f"fetched ({reason}). Check the network, or copy {folder} from the machine that began the run."
+            ) from None
+    return folder
+
+
+def _as_snapshot(location: str) -> re.Match[str] | None:
+    from huggingface_hub import constants
+
+    path, cache = Path(location), constants.HF_HUB_CACHE
+    return _SNAPSHOT.fullmatch(path.relative_to(cache).as_posix()) if path.is_relative_to(cache) else None
 
 
 def load_hub_split(name: str, usual_split: str, choose: Callable[[list[str]], str]) -> Any:

@@ -7,9 +7,10 @@ from typing import Any
 
 from snugfit.console import warn
 from snugfit.errors import InputError
-from snugfit.runs.origins import ORIGIN_FILE, find_damage, is_same_base, read_origin
+from snugfit.runs.origins import ORIGIN_FILE, find_damage, read_origin
 from snugfit.runs.run_folder import RunFolder
 from snugfit.runs.stored_json import read_json_object
+from snugfit.runs.weight_identity import as_fingerprinted, is_same_base
 from snugfit.text import did_you_mean, nearest_path, shell_words
 
 HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"  # a regular expression for a model's id, with or without its owner
@@ -75,6 +76,8 @@ def _locate(name: str | Path) -> ModelSource:
     if (config := path / "adapter_config.json").is_file():
         if not (base := read_json_object(config).get("base_model_name_or_path")):
             raise InputError(f"{config} names no model. Set its `base_model_name_or_path`.")
+        if origin := read_origin(path):
+            base = as_fingerprinted(base, origin.base)
         return ModelSource(base, str(path) if (path / "tokenizer_config.json").is_file() else base, adapter=path)
     location = str(path) if path.exists() else str(name)
     return ModelSource(location, location)
@@ -143,11 +146,16 @@ def check_trained_weights(source: ModelSource) -> None:
             )
 
 
+def base_of(run: RunFolder) -> str:
+    """Return where to load the model that `run` started from. A Hub model has the commit that it had then."""
+    return as_fingerprinted(run.recipe().model, run.record().get("fingerprints", {}).get("model"))
+
+
 def check_base(run: RunFolder) -> None:
     """Refuse a run whose base model is no longer the one that it was trained on."""
-    base, fingerprint = run.recipe().model, run.record().get("fingerprints", {}).get("model")
-    if not fingerprint:
+    if not (fingerprint := run.record().get("fingerprints", {}).get("model")):
         return
+    base = base_of(run)
     remedy = f"Put the original back, or set `model` in {run.recipe_file} to where it is now."
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise InputError(f"{run.path} was trained on {base}, which does not exist. {remedy}")
@@ -179,5 +187,5 @@ def _source_of_run(run: RunFolder, weights: Path | None = None) -> ModelSource:
     if recipe.tuning.method == "full":
         return ModelSource(str(result), str(result), run=run)
     quantized, double_quant = recipe.tuning.method == "qlora", recipe.tuning.double_quant
-    source = ModelSource(recipe.model, str(result), result, quantized, double_quant, recipe.model_overrides, run=run)
+    source = ModelSource(base_of(run), str(result), result, quantized, double_quant, recipe.model_overrides, run=run)
     return replace(source, quantized_experts=recipe.tuning.quantize_experts is not False)

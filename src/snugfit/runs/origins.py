@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from snugfit.files import write_json
 from snugfit.runs.stored_json import json_object_or_empty
 
 ORIGIN_FILE = "origin.json"
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 64, 2**14
 
 
 @dataclass(frozen=True)
@@ -83,32 +81,3 @@ def checksum(path: Path, flush: bool = False) -> dict[str, int]:
         if flush:
             os.fsync(file.fileno())
         return {"bytes": file.tell(), "crc32": crc}
-
-
-def weights_fingerprint(location: str) -> str:
-    """Return a hash that identifies the weights in a model's folder. A Hub id is returned unchanged.
-
-    Only evenly spaced blocks of each file are hashed, because reading whole files would take minutes.
-    """
-    folder = Path(location)
-    if not folder.is_dir():
-        return location
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin"), *folder.glob("config.json")]):
-        size = path.stat().st_size
-        digest.update(f"{path.name} {size}".encode())
-        with path.open("rb") as file:
-            for start in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
-                file.seek(start)
-                digest.update(file.read(_BLOCK_BYTES))
-    return digest.hexdigest()
-
-
-def is_same_base(fingerprint: str, base: str) -> bool | None:
-    """Return whether the model `base` is the one that `fingerprint`, a result of `weights_fingerprint`, identifies.
-
-    Return None if they cannot be compared, because one comes from a local folder and the other is a Hub id.
-    """
-    if bool(re.fullmatch("[0-9a-f]{64}", fingerprint)) != Path(base).is_dir():
-        return None
-    return weights_fingerprint(base).lower() == fingerprint.lower()

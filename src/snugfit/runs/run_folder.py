@@ -12,6 +12,7 @@ from typing import Any
 from snugfit.console import note, warn
 from snugfit.errors import InputError
 from snugfit.files import write_text
+from snugfit.files.hub import hub_id
 from snugfit.recipe import Recipe
 from snugfit.recipe import load_recipe as load_any_file
 from snugfit.recipe.resolving import Overrides, build_recipe, read_overrides
@@ -23,6 +24,8 @@ from snugfit.runs.stored_json import json_object_or_empty, whole_lines
 from snugfit.text import shell_words
 
 FORMAT = 1
+# The recipe's keys that may name a model on the Hub, by the names of their fingerprints in run.json.
+HUB_KEYS = {"model": "model", "adapter": "tuning.adapter", "teacher": "objective.teacher"}
 # Half of a YAML file is valid YAML too, so these lines show whether recipe.yaml has been cut short.
 _FIRST_LINE = "# snugfit wrote this recipe. Pass it to `snugfit train` to continue the run in this folder.\n"
 _LAST_LINE = "# The recipe ends here."
@@ -60,6 +63,11 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self.record_file.is_file() or self._newest_copy("record") is not None
+
+    def has_weights(self) -> bool:
+        """Return whether this is a run that has saved a checkpoint or a result."""
+        has_result = any(self.result(method).exists() for method in ("lora", "full"))
+        return self.exists() and (has_result or bool(self.saved_steps()))
 
     def record(self) -> dict[str, Any]:
         """Read run.json, which holds the run's status, and refuse a format that this version does not know."""
@@ -148,7 +156,9 @@ def _restore(file: Path, text: str) -> None:
 
 
 def recipe_text(recipe: Recipe) -> str:
-    """Return the text of a run's recipe.yaml."""
+    """Return the text of a run's recipe.yaml. A Hub model is named by its id, and run.json has its commit."""
+    names = {key: hub_id(location) for key in HUB_KEYS.values() if (location := recipe.get(key))}
+    recipe = recipe.replace(names)
     return f"{_FIRST_LINE}{dump_yaml(pointing_at_copies(recipe).model_dump(mode='json'))}{_LAST_LINE}\n"
 
 

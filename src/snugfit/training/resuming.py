@@ -12,7 +12,8 @@ from snugfit.recipe.objective_records import SERVER_KEYS
 from snugfit.recipe.resolving import FUNCTION_KEYS
 from snugfit.recipe.schema import KEYS
 from snugfit.runs import RunFolder
-from snugfit.runs.origins import find_damage, weights_fingerprint
+from snugfit.runs.origins import find_damage
+from snugfit.runs.weight_identity import is_same_base, weights_fingerprint
 from snugfit.step.settings import Settings
 from snugfit.text import shell_words
 from snugfit.training.checkpoints import saved_steps
@@ -75,7 +76,8 @@ def continued(run: RunFolder, recipe: Recipe, found: dict[str, str | None]) -> R
         "data": ["chat_template", "chat_template_kwargs", *(key for key in KEYS if key.startswith("data."))],
     }
     for part, keys in keys_behind.items():
-        if found[part] != record["fingerprints"][part]:
+        stored, location = record["fingerprints"][part], recipe.get(keys[0])
+        if found[part] != stored and not (part != "data" and stored and location and is_same_base(stored, location)):
             named = [_change(key, frozen, recipe) for key in keys if recipe.get(key) != frozen.get(key)]
             if part == "data" and not (named or changes) and (advice := advice_on_corrections(run)):
                 raise InputError(f"{run.path} was trained on other tokens than this recipe now gives. {advice}")

@@ -24,7 +24,7 @@ from snugfit.planning.plans import Plan
 from snugfit.planning.wording import describe
 from snugfit.recipe import Recipe, RecipeSource, as_recipe
 from snugfit.recipe.units import format_duration, format_size
-from snugfit.runs import RunFolder, load_recipe
+from snugfit.runs import RunFolder, as_begun, load_recipe
 from snugfit.runs.python_objects import copy_into_run
 from snugfit.runs.run_folder import recipe_text
 from snugfit.runs.stored_json import json_object_or_empty
@@ -74,7 +74,7 @@ def work() -> None:
 def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Trained:
     started, run = time.monotonic(), RunFolder(Path(recipe.output))
     with join(on_cpu=recipe.hardware.gpu.lower() == "cpu") as ranks, ExitStack() as held:
-        recipe, config, data = preflight.inspect(recipe)
+        recipe, config, data = preflight.inspect(as_begun(recipe))
         if recipe.fit.compile is True and (reason := why_cannot_compile(ranks.device)):
             raise InputError(f"{reason} Fix that, or leave fit.compile out.")
         if dry_run:
