@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from snugfit.data.examples import Chat, Text
+from snugfit.files.redacting import redact_text as redact_text
 
 REDACTED = "REDACTED"
 

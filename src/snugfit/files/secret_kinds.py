@@ -1,0 +1,151 @@
+"""The kinds of key, token and password that snugfit looks for, and what tells a real one from an example.
+
+docs/data.md gives the false alarms and the misses of these rules. Measure them again after a change.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+PRIVATE_KEY = "a private key"
+
+_PLACEHOLDER = re.compile(
+    r"example|redacted|placeholder|change[_-]?me|your[_-]|[_-]here\b|x{6}|[*.]{3}|^[0_-]+$"
+    r"|eyJzdWIiOiIxMjM0NTY3ODkw",  # The example token of jwt.io has this subject.
+    re.IGNORECASE,
+)
+_MADE_UP = re.compile(r"test|fake|dummy|sample|secret|passw|1234567|abcdefg|\$[{(]|\{\w*\}|%\(|<\w", re.IGNORECASE)
+_PASSWORD_HASH = re.compile(r"\$\w{1,10}\$|(pbkdf2|argon2|bcrypt|scrypt|md5|sha\d+)[\w:]*\$|\{\w+\}")
+_LETTERS = re.compile(r"[A-Z]?[a-z]{3,}|(?<![a-z])[A-Z]{3,}(?![a-z])")
+_UNSPEAKABLE = re.compile(r"^[^aeiouy]+$|[^aeiouy]{5}|q(?!u)|[jvwxz][jkqvxz]", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"((api|access|secret|private|auth|account|client|license|encryption|signing|master|subscription)[ _-]?key"
+    r"|secret(_key_base)?|token|passw(or)?d|passphrase|[_-](pass|pwd))[\\\"'\]]*\s*(:\s*\w+\s*)?$",
+    re.IGNORECASE,
+)
+# These tokens number a page or a request, or belong to a tokenizer. They open nothing.
+_OTHER_TOKEN = re.compile(
+    r"(next|page|pagination|continuation|sync|request|idempotency|client|creation|change|lock|task|public[_-]?key"
+    r"|[be]os|pad|unk)[_-]?token\W*$",
+    re.IGNORECASE,
+)
+_NAME_CHARACTERS = 48  # how far before a value its name is looked for
+
+
+@dataclass(frozen=True)
+class SecretKind:
+    """One kind of secret.
+
+    If the pattern has a group named `secret`, only that group is the secret. A group named `prefix` is the part that
+    all keys of the kind begin with. If there are `hints`, every match contains one of them, and looking for those first
+    is many times as fast as running the pattern. `is_real` judges a match.
+    """
+
+    name: str
+    hints: tuple[str, ...]
+    pattern: re.Pattern[str]
+    is_real: Callable[[re.Match[str]], bool] = bool
+    may_recur: bool = False  # whether only its surroundings give it away, so that it may recur without them
+
+
+def _is_words(value: str) -> bool:
+    """Return whether a value is mostly words, as an identifier, a path or a slug is."""
+    spoken = sum(len(word) for word in _LETTERS.findall(value) if not _UNSPEAKABLE.search(word))
+    return spoken >= 0.7 * sum(map(str.isalnum, value))
+
+
+def _is_token(match: re.Match[str]) -> bool:
+    body = match.string[match.end("prefix") : match.end()]
+    is_name = len(re.findall("[_-]", body)) > 2 and _is_words(body)
+    return not (is_name or _PLACEHOLDER.search(body))
+
+
+def _is_random(match: re.Match[str]) -> bool:
+    value = match["secret"]
+    is_mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value) and len(set(value)) > 5
+    is_example = _PLACEHOLDER.search(value) or _MADE_UP.search(value) or _PASSWORD_HASH.match(value)
+    return bool(is_mixed) and not (is_example or _is_words(value))
+
+
+def _is_named_secret(match: re.Match[str]) -> bool:
+    name = match.string[max(0, match.start() - _NAME_CHARACTERS) : match.start()]
+    return bool(_SECRET_NAME.search(name)) and not _OTHER_TOKEN.search(name) and _is_random(match)
+
+
+def _is_password(match: re.Match[str]) -> bool:
+    value = match["secret"]
+    is_example = _PLACEHOLDER.search(value) or re.fullmatch(r"(my|test|db)?(pass(w[o0]rd)?|secret)\d*", value.lower())
+    return any(map(str.isdigit, value)) and not is_example
+
+
+def _has_key_material(match: re.Match[str]) -> bool:
+    """Return whether there is a key after the BEGIN line. Code that only reads or writes keys has that line too."""
+    lines = re.findall(r"[A-Za-z0-9+/]{16,}", match[0])
+    return "REDACTED" not in match[0] and any(not (_PLACEHOLDER.search(line) or _is_words(line)) for line in lines)
+
+
+def _token(name: str, prefixes: str, body: str, *, starts_word: bool = False) -> SecretKind:
+    """Return a kind that is known by its prefix. A short prefix needs `starts_word`, since other words contain it."""
+    hints = tuple(prefixes.split())
+    start = "(?<![A-Za-z0-9])" if starts_word else ""
+    return SecretKind(name, hints, re.compile(f"{start}(?P<prefix>{'|'.join(map(re.escape, hints))}){body}"), _is_token)
+
+
+def _named(value: str) -> SecretKind:
+    # The value is only looked at, since another name and value may begin inside it.
+    pattern = re.compile(rf"[:=](?=[=>]?[ \t]{{0,8}}{value})")
+    return SecretKind("a key or password given to a name such as api_key", (), pattern, _is_named_secret, True)
+
+
+# Each pattern takes linear time: a repetition is bounded, or else nothing after it can fail and have it tried again.
+KINDS = (
+    SecretKind(
+        PRIVATE_KEY,
+        ("-----BEGIN",),
+        # The key ends with its END line. If it was cut short, it ends with its last line of base64.
+        re.compile(
+            r"(?P<prefix>-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)"
+            r"(?:(?:(?!-----)[\w\s+/=\\\"'`,.:#*>-])*+-{5,6}END [A-Z ]{0,40}-----|(?:\s++-?[A-Za-z0-9+/=]{16,})*)"
+        ),
+        _has_key_material,
+    ),
+    _token("an AWS access key", "AKIA ASIA", r"[0-9A-Z]{16}(?![0-9A-Za-z])", starts_word=True),
+    _token("a GitHub token", "ghp_ gho_ ghu_ ghs_ ghr_", r"[A-Za-z0-9]{30,}"),
+    _token("a GitHub token", "github_pat_", r"\w{30,}"),
+    _token("a GitLab token", "glpat- glrt- gldt- glptt-", r"[\w-]{20,}"),
+    _token("a Hugging Face token", "hf_", r"[A-Za-z0-9]{30,}", starts_word=True),
+    _token("an OpenAI or Anthropic key", "sk-proj- sk-svcacct- sk-admin- sk-ant- sk-or-v1-", r"[\w-]{20,}"),
+    _token("an OpenAI or Anthropic key", "sk-", r"[A-Za-z0-9]{20,}", starts_word=True),
+    _token("the key of a model's API", "gsk_ xai- pplx- r8_", r"[A-Za-z0-9]{36,}", starts_word=True),
+    _token("a Stripe key", "sk_live_ rk_live_ whsec_", r"\w{16,}"),
+    _token("a Slack token", "xoxa- xoxb- xoxp- xoxr- xoxs- xoxe- xapp-1-", r"[\w-]{10,}"),
+    _token("a Google API key", "AIza", r"[\w-]{35}", starts_word=True),
+    _token("a Google token", "GOCSPX- ya29.", r"[\w-]{28,}", starts_word=True),
+    _token("an npm or PyPI token", "npm_", r"[A-Za-z0-9]{36}", starts_word=True),
+    _token("an npm or PyPI token", "pypi-", r"[\w-]{50,}", starts_word=True),
+    _token("a SendGrid key", "SG.", r"[\w-]{22}\.[\w-]{43}", starts_word=True),
+    _token("a cloud service's token", "dop_v1_ shpat_ dckr_pat_ nvapi- AGE-SECRET-KEY-", r"[\w-]{27,}"),
+    _token("a webhook's address", "hooks.slack.com/services/ discord.com/api/webhooks/", r"[\w/-]{40,}"),
+    SecretKind(
+        "a JSON web token",
+        (".eyJ",),
+        re.compile(r"(?<![\w-])(?P<prefix>eyJ)[\w-]{10,}+\.eyJ[\w-]{10,}+\.[\w-]{10,}"),
+        _is_token,
+    ),
+    SecretKind(
+        "a password in a URL",
+        ("://",),
+        re.compile(r"://[\w.%-]{0,128}+:(?P<secret>[^\s@/${<\"'`\\]{8,256}+)@"),
+        _is_password,
+        may_recur=True,
+    ),
+    SecretKind(
+        "a token in an Authorization header",
+        ("Bearer ", "Basic "),
+        re.compile(r"(?:Bearer|Basic) (?P<secret>[\w+/~-]{20,}+(?:\.[\w+/~-]++)*+={0,2})", re.ASCII),
+        _is_random,
+        may_recur=True,
+    ),
+    _named(r"""\\{0,7}["'`](?P<secret>(?:[!#-&(-\[\]-_a-~]{16,128}+|[A-Za-z0-9+/._-]{129,}+={0,2}))\\{0,7}["'`]"""),
+    _named(r"(?P<secret>[A-Za-z0-9+/_-]{20,}+={0,2}+)(?![(\[]|\.\w)"),
+)
