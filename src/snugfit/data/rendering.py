@@ -33,6 +33,12 @@ _INFILL_TOKENS = (
     ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>", "<\uff5cend▁of▁sentence\uff5c>"),
     ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"),  # CodeLlama; DeepSeek-Coder is above
 )
+# Pretraining ends a middle with these too: they pad it, or begin the next file or repository. GGUF names the roles.
+_INFILL_ENDS = {
+    "fim_sep": ("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<filename>"),
+    "fim_pad": ("<|fim_pad|>", "<fim_pad>"),
+    "fim_rep": ("<|repo_name|>", "<repo_name>", "<reponame>"),
+}
 _DOCUMENT_ENDS = {"<|endoftext|>", "<|end_of_text|>"}
 _GIVEN_TO_TEMPLATES = {"messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token"}
 
@@ -41,6 +47,7 @@ class Renderer:
     """A model's tokenizer and chat template, which give a prompt the same ids in training and in sampling.
 
     `model_ends` are the EOS ids that the model's config files name. `stop_ids` are all the ids that end an answer.
+    `infill_ends` holds those among them that only a model that can infill has, such as the separator of files.
     """
 
     def __init__(self, tokenizer: Any, model_ends: Sequence[int] = (), warnings: Sequence[str] = ()) -> None:
@@ -56,7 +63,9 @@ class Renderer:
         turn_end, call_end = (
             map(tokenizer.get_added_vocab().get, (probe.end, probe.call_end)) if probe else (None, None)
         )
+        self.infill_ends = _infill_ends(tokenizer) if self._infill else {}
         stops = [turn_end, tokenizer.eos_token_id, *model_ends, *self._infill[3:], call_end]
+        stops += [*self.infill_ends.values(), *self._infill[:3]]  # A marker would begin another gap.
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(token for token in stops if token is not None))
 
     @property
@@ -315,6 +324,11 @@ def _infill_ids(tokenizer: Any) -> tuple[int, ...]:
         if None not in markers:
             return (*markers, tokenizer.eos_token_id if end is None else end)
     return ()
+
+
+def _infill_ends(tokenizer: Any) -> dict[str, int]:
+    added = tokenizer.get_added_vocab()
+    return {role: added[name] for role, names in _INFILL_ENDS.items() for name in reversed(names) if name in added}
 
 
 def _concatenated(messages: Sequence[Message]) -> str:

@@ -111,6 +111,17 @@ def with_end_token(source: str, header: str, old: str, new: str) -> str:
     )
 
 
+def with_default_system(source: str, system: str) -> str:
+    """Edit a template so that a chat without a system prompt gets `system`, as rows get `data.system` in training."""
+    turn = _literal({"role": "system", "content": system})
+    return (
+        "{#- Added by snugfit: the system prompt that the model was trained with. #}\n"
+        "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}\n"
+        f"    {{%- set messages = [{turn}] + messages %}}\n"
+        "{%- endif %}\n"
+    ) + source
+
+
 def with_kwargs(source: str, kwargs: dict[str, Any]) -> str:
     """Set the template's variables in the template itself, so that every program that runs it uses them.
 

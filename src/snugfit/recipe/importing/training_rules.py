@@ -79,7 +79,7 @@ def _adapter(config: ForeignConfig) -> None:
             why = f"all-linear leaves out {' and '.join(extra)}; list every module in `tuning.targets` instead"
             config.judge("unsupported", why, "targets")
     elif isinstance(targets, str) and re.search(r"[*+?|\[(\\]", targets):
-        config.judge("unsupported", "`tuning.targets` takes names, not a pattern, and stays all-linear", "targets")
+        config.judge("unsupported", "`tuning.targets` takes names, not a pattern, and keeps its default", "targets")
     elif targets:
         names = re.split(r"[\s,]+", targets.strip()) if isinstance(targets, str) else targets
         config.set("tuning.targets", names, "targets")
