@@ -31,7 +31,7 @@ def test_each_kind_is_replaced_and_nothing_else(prepared):
     def rows(value):
         return [chat(f"Row {n}", f"Use {a}{value or secret}{b} here.") for n, (a, secret, b) in enumerate(SECRETS)]
 
-    found = prepared(rows(None), secrets="redact")
+    found = prepared(rows(None))
     assert texts(found) == texts(prepared(rows("REDACTED"), secrets="keep"))
     assert warned(found, f"{len(SECRETS)} of {len(SECRETS)} rows seemed to hold a secret")
 
@@ -56,18 +56,18 @@ ROWS = {
 @pytest.mark.parametrize("kind", ROWS)
 def test_every_kind_of_row_is_searched(prepared, kind):
     rows = [chat("Clean.", "Yes."), ROWS[kind]]
-    kept, by_default = prepared(rows, secrets="keep"), prepared(rows)
-    assert by_default.fingerprint == kept.fingerprint and BODY in texts(kept)[1] and not warned(kept, "secret")
-    assert warned(by_default, "1 of 2 rows seem to hold a secret") and "line 2" in by_default.manifest["secrets"][0]
-    hidden = texts(prepared(rows, secrets="redact"))[1]
-    assert hidden == texts(kept)[1].replace(TOKEN, "REDACTED").replace(BODY, "REDACTED")
+    kept, told, by_default = prepared(rows, secrets="keep"), prepared(rows, secrets="warn"), prepared(rows)
+    assert told.fingerprint == kept.fingerprint and BODY in texts(kept)[1] and not warned(kept, "secret")
+    assert warned(told, "1 of 2 rows seem to hold a secret") and "line 2" in by_default.manifest["secrets"][0]
+    assert texts(by_default)[1] == texts(kept)[1].replace(TOKEN, "REDACTED").replace(BODY, "REDACTED")
     dropped = prepared(rows, secrets="drop")
     assert texts(dropped) == texts(kept)[:1] and dropped.manifest["counts"]["after_secret_filter"] == 1
 
 
 def test_tokenized_rows_cannot_be_redacted_and_are_dropped(prepared):
     rows = [{"input_ids": (ids := tiny_tokenizer().encode(text)), "labels": ids} for text in ("Clean text", TOKEN)]
-    assert warned(prepared(rows), "a GitHub token") and len(prepared(rows, secrets="redact").train) == 1
+    result = prepared(rows)
+    assert "a GitHub token" in result.manifest["secrets"][0] and len(result.train) == 1
 
 
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])
@@ -80,7 +80,7 @@ def test_the_place_is_told_and_the_value_is_not(cli, model_with, objective):
     part = "the rejected answer" if objective == "dpo" else "turn 1 (user)"
     assert f"rows.jsonl, line 1: a GitHub token in {part}" in done.out and "data.secrets" in done.err
     assert BODY[:10] not in done.out + done.err + json.dumps(cli(*words, "--json").json)
-    shown = cli(*words, "data.secrets=redact", "--show", 1).out
+    shown = cli(*words, "--show", 1).out
     assert "REDACTED" in shown and BODY[:10] not in shown
 
 

@@ -1,6 +1,7 @@
 """`snugfit prepare` tokenizes the data, and prints its statistics and some rows."""
 
 import sys
+from contextlib import nullcontext
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from snugfit.cli.arguments import JsonFlag, RecipeWords, Result, recipe_from
-from snugfit.errors import os_errors_explained
 
 if TYPE_CHECKING:
     from snugfit.data.preparing import Prepared
@@ -22,17 +22,18 @@ def prepare(
 ) -> Result:
     """Check, clean, split and tokenize the data. No model is loaded."""
     recipe = recipe_from(words)
-    from snugfit.data import preparing
+    from snugfit.data import dumping, preparing
 
-    if dump:
-        preparing.check_dump_folder(dump, recipe)
-    prepared = preparing.prepare(recipe)
-    _print_rows(prepared, show)
-    _print_manifest(prepared.manifest)
-    if dump:
-        with os_errors_explained(dump):
-            prepared.dump(dump)
-        print(f"Wrote train.jsonl, validation.jsonl and test.jsonl to {dump}.")
+    sources = [recipe.data.train, recipe.data.validation, recipe.data.test]
+    with dumping.claim_dump(dump, sources) if dump else nullcontext():
+        prepared = preparing.prepare(recipe)
+        _print_rows(prepared, show)
+        _print_manifest(prepared.manifest)
+        if dump:
+            dumping.write_dump(
+                dump, {"train": prepared.train, "validation": prepared.validation, "test": prepared.test}
+            )
+            print(f"Wrote train.jsonl, validation.jsonl and test.jsonl to {dump}.")
     return prepared.manifest
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from snugfit.data.corrections import Rules
 from snugfit.data.data_report import DataReport
+from snugfit.data.own_output import has_dump, is_own_output
 from snugfit.data.repository import why_skipped
 from snugfit.errors import InputError
 from snugfit.files.rows import DATA_SUFFIXES, KnowsColumns, data_suffix, read_rows
@@ -26,7 +28,7 @@ _UNREAD_SUFFIXES = {".xlsx", ".xls", ".ods", ".zip"}
 _MOST_STRAYS = 5  # A folder with more text files than this beside its data is a source tree.
 
 
-def data_files_in(folder: Path, knows: KnowsColumns, report: DataReport) -> list[Path]:
+def data_files_in(folder: Path, knows: KnowsColumns, report: DataReport, rules: Rules) -> list[Path]:
     """Return the files that hold a data set's rows, or an empty list if the folder is a source tree."""
     data, others, texts = [], [], []
     for path in _files_under(folder):
@@ -34,10 +36,12 @@ def data_files_in(folder: Path, knows: KnowsColumns, report: DataReport) -> list
             data.append(path)
         else:
             others.append(path)
-            texts += [path] if path.is_file() and why_skipped(path) is None else []
+            texts += [path] if path.is_file() and why_skipped(path, rules) is None else []
             if len(texts) > _MOST_STRAYS:
                 return []
 
+    if has_dump(folder) and not data and all(path.suffix.lower() in _NOTES_SUFFIXES for path in texts):
+        return [folder / f"{name}.jsonl" for name in SPLIT_NAMES]  # There is nothing else that the user could mean.
     if not (data or texts):  # Reading a workbook says how to save it, which is better than training on a README.
         return sorted(path for path in others if path.suffix.lower() in _UNREAD_SUFFIXES)
 
@@ -72,15 +76,17 @@ def split_of(path: Path) -> str | None:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """Yield the files under `folder`, except READMEs, licences and files such as .DS_Store that programs leave.
+    """Yield the files under `folder`, except READMEs, licences, and what snugfit and other programs leave.
 
     A subfolder that is a symbolic link or is unreadable is not entered. Its own path is yielded instead.
     """
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not _LEFT_BY_PROGRAMS.fullmatch(name)]
+        folders[:] = [name for name in folders if not is_own_output(Path(parent, name))]
         inner = (Path(parent, name) for name in folders)
         yield from (path for path in inner if path.is_symlink() or not os.access(path, os.R_OK | os.X_OK))
-        yield from (Path(parent, name) for name in names if not _is_companion(name))
+        files = (Path(parent, name) for name in names if not _is_companion(name))
+        yield from (path for path in files if not is_own_output(path))
 
 
 def _is_companion(name: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from snugfit.data.examples import ColumnsError
 from snugfit.errors import InputError
+from snugfit.files.redacting import redact_text
 
 # These are the filters, in the order in which the manifest lists them. Each has its reason for dropping a row, and
 # the advice to give if it has dropped every row.
@@ -16,10 +17,17 @@ FILTERS = {
     "generated_filter": ("changing only generated, vendored, binary, data or key files", ""),
     "huge_commit_filter": ("being a huge commit", "Give a repository with smaller commits."),
     "where_filter": ("not meeting data.where", "Change data.where."),
-    "secret_filter": ("seeming to hold a secret (data.secrets)", "Set data.secrets=redact."),
+    "secret_filter": (
+        "seeming to hold a secret (data.secrets)",
+        "Set data.secrets=redact, and give text instead of tokens.",
+    ),
     "empty_filter": ("having no prompt or no answer", "Check the columns, and that chats have an assistant turn."),
     "dedup": ("repeating an earlier row (data.dedup)", ""),
-    "decontamination": ("holding a task of data.decontaminate", "Train on data other than those tasks."),
+    "decontamination": (
+        "holding a task of eval.tasks or data.decontaminate",
+        "A score on tasks that were trained on proves nothing. Give eval.tasks other tasks than the training rows, or "
+        "leave it out.",
+    ),
     "prompt_length_filter": ("having a prompt over data.max_prompt_length", "Raise data.max_prompt_length."),
     "max_length_filter": ("not fitting data.max_length", "Raise data.max_length, so that the answers fit."),
     "output_length_filter": ("having an answer over data.max_completion_length", "Raise data.max_completion_length."),
@@ -46,7 +54,7 @@ class DataReport:
     _warnings: dict[str, None] = field(default_factory=dict)
 
     def warn(self, message: str) -> None:
-        self._warnings.setdefault(message)
+        self._warnings.setdefault(redact_text(message))
 
     def remark(self, place: str, *predicates: str) -> None:
         """Count the row at `place` towards one warning for each predicate.
@@ -68,13 +76,14 @@ class DataReport:
 
     def reject(self, place: str, problem: Exception) -> None:
         """Stop the job because of a bad row, or count the row if `data.bad_rows` is skip."""
+        message = redact_text(f"{place}: {problem}")  # It may quote the row.
         if not self.skips_bad_rows:
             affects_all_rows = isinstance(problem, ColumnsError) and self.loaded == 1
             advice = "" if affects_all_rows else "\nCorrect this, or set data.bad_rows=skip to leave such rows out."
-            raise InputError(f"{place}: {problem}.{advice}")
-        self.drop("bad_rows", f"{place}: {problem}")
+            raise InputError(f"{message}.{advice}")
+        self.drop("bad_rows", message)
         if len(self.bad_rows) < _MOST_LISTED:
-            self.bad_rows.append(f"{place}: {problem}")
+            self.bad_rows.append(message)
 
     def list_secrets(self, place: str, found: dict[str, str]) -> None:
         """List the secrets of the row at `place`. `found` has the kind and the turn of each, never its value."""
@@ -100,4 +109,4 @@ class DataReport:
         ]
         counted += [(count, predicate, predicate) for predicate, count in self._remarks.items()]
         lines = [f"{n} of {self.loaded} rows {what}. The first is {self._firsts[key]}." for n, what, key in counted]
-        return [*self._warnings, *lines]
+        return [*self._warnings, *map(redact_text, lines)]

@@ -18,9 +18,14 @@ from typing import Any
 from filelock import FileLock
 
 from snugfit.console import ProgressNotes
+from snugfit.data.corrections import CURRENT_RULES, Rules
 from snugfit.data.repository import is_bare_repository, why_path_skipped, why_text_skipped
 from snugfit.errors import InputError
 from snugfit.files import cache_folder, new_file
+from snugfit.files.redacted_copies import marked
+from snugfit.files.redacting import kinds_in
+from snugfit.files.secret_kinds import PRIVATE_KEY
+from snugfit.recipe.schema import Data
 from snugfit.text import did_you_mean
 
 MOST_COMMITS, MOST_FILES, MOST_CHANGED_LINES, MOST_FILE_BYTES = 50_000, 20, 1000, 2**20
@@ -45,8 +50,11 @@ class _FileChange:
     paths: tuple[str, str]
 
 
-def history_file(source: str, max_length: int) -> Path:
-    """Return the file of rows for the repository `source`, which may end in @REVISION. A row fits `max_length`."""
+def history_file(source: str, data: Data, rules: Rules = CURRENT_RULES) -> Path:
+    """Return the file of rows for the repository `source`, which may end in @REVISION. A row fits `data.max_length`.
+
+    A history often holds keys that were deleted later, so the file is redacted unless `data.secrets` asks for them.
+    """
     if re.match(r"//|\w+://|git@", source):
         raise InputError(f"git:{source} is a URL, which cannot be read. Clone it, and give git:FOLDER.")
     if Path(source).is_file():
@@ -61,10 +69,11 @@ def history_file(source: str, max_length: int) -> Path:
         raise InputError("Reading a repository's history needs git, which is not on the PATH. Install it.")
 
     with ExitStack() as held:
-        history = _History(path, round(max_length * _CHARACTERS_PER_TOKEN), held)
+        redacts = data.secrets in ("redact", "drop") and rules.searches_every_column
+        history = _History(path, round(data.max_length * _CHARACTERS_PER_TOKEN), redacts, held)
         commits = history.commits(revision)
         # A shallow clone has the same newest commit as a whole one, but fewer commits.
-        name = f"{commits[-1][0]}-{len(commits)}-{max_length}-{_FORMAT}"
+        name = f"{commits[-1][0]}-{len(commits)}-{data.max_length}-{_FORMAT}{'-redacted' if redacts else ''}"
         file = cache_folder().absolute() / "history" / name / "commits.jsonl"
         file.parent.mkdir(parents=True, exist_ok=True)
         held.enter_context(FileLock(file.with_suffix(".lock")))
@@ -87,8 +96,8 @@ def with_prompt_and_answer(row: dict[str, Any]) -> dict[str, Any]:
 class _History:
     """Reads one repository with git. The code and the diff of a row together get about `budget` characters."""
 
-    def __init__(self, path: Path, budget: int, held: ExitStack) -> None:
-        self._path, self._budget = path, budget
+    def __init__(self, path: Path, budget: int, redacts: bool, held: ExitStack) -> None:
+        self._path, self._budget, self._redacts = path, budget, redacts
         options = (word for setting in _SETTINGS for word in ("-c", setting))
         self._command = ["git", "-C", str(path), "--literal-pathspecs", *options]
         # Inside a git hook, these variables would name another repository.
@@ -131,7 +140,7 @@ class _History:
             if any(len(content) > MOST_FILE_BYTES for content in contents):
                 return row | {"left_out": "huge_commit_filter"}
             texts = [content.decode(errors="surrogateescape") for content in contents]
-            if not any(why_text_skipped(text, Path(change.paths[1]).suffix) for text in texts):
+            if not any(self._is_skipped(text, Path(change.paths[1]).suffix) for text in texts):
                 before[change.paths[0]] = texts[0]
                 kept += change.paths
         if not kept:
@@ -144,7 +153,13 @@ class _History:
             code = "\n\n".join(part for file in old for part in _excerpts(*file, margin))
             if len(code) + len(diff) + len(message) <= self._budget:
                 break
-        return row | {"message": message, "code": code, "diff": diff, "skipped_files": len(changes) - len(before)}
+        row |= {"message": message, "code": code, "diff": diff, "skipped_files": len(changes) - len(before)}
+        return marked(row) if self._redacts else row
+
+    def _is_skipped(self, text: str, suffix: str) -> bool:
+        # A diff may show some lines of a private key without its first, by which it would be recognised.
+        has_key = self._redacts and "PRIVATE KEY" in text and PRIVATE_KEY in kinds_in(text)
+        return has_key or why_text_skipped(text, suffix) is not None
 
     def _diff(self, parent: str, commit: str, *options: str) -> tuple[list[_FileChange], list[str]]:
         """Return the files that a commit changes and, with --patch, the patch of each."""

@@ -19,6 +19,7 @@ _TURN_KEYS = {
     "step_loss_mask": True,  # slime
     "masked": False,  # torchtune
 }
+RATED_BAD = "as answers to avoid, and count as having no answer"
 _RATINGS = ("label", "kto_tag")
 _ROW_KEYS = {*_TURN_KEYS, *_RATINGS, "mask", "loss_mask", "loss_scale", "sample_weight", "weights"}
 
@@ -48,7 +49,7 @@ def is_rated_bad(row: dict[str, Any], used: Collection[str], notes: Counter[str]
     """
     for key in _RATINGS:
         if key in row and key not in used and str(row[key]).strip().lower() == "false":  # In a table, it is text.
-            notes[f"are marked `{key}: false`, as answers to avoid, and count as having no answer"] = 1
+            notes[f"are marked `{key}: false`, {RATED_BAD}"] = 1
             return True
     return False
 

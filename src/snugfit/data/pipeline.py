@@ -10,24 +10,29 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from snugfit.console import ProgressNotes
 from snugfit.data.chat_template import FALLBACK_USED
 from snugfit.data.chats import is_chat
 from snugfit.data.cleaning import Contamination, NearDuplicates, content_hash, prompt_of, text_of
+from snugfit.data.corrections import Rules
 from snugfit.data.data_report import DataReport
-from snugfit.data.examples import Chat, Example, Infill, SourceCode, Text, Tokens
+from snugfit.data.examples import Chat, Example, Infill, Text, Tokens
 from snugfit.data.fields import kind_of, plain_key, with_plain_keys
 from snugfit.data.infilling import cut_gap, split_file
+from snugfit.data.loss_keys import RATED_BAD
+from snugfit.data.lost_rows import LostRows
+from snugfit.data.questions import formats_for, without_paths
 from snugfit.data.rendering import Renderer
-from snugfit.data.row_formats import RowFormats
-from snugfit.data.secret_patterns import REDACTED, redacted, secrets_in
+from snugfit.data.secret_patterns import SecretFilter
 from snugfit.data.source_rows import SourceRow, commit_rows, data_rows
 from snugfit.data.sources import SourceFile
 from snugfit.data.store import RawSample, StoreWriter
+from snugfit.data.task_overlap import TaskOverlap
 from snugfit.data.tokenizing import Piece
 from snugfit.data.where import RowFilter
 from snugfit.files import read_text
@@ -36,10 +41,20 @@ from snugfit.recipe import Recipe
 
 _BATCH_CHARACTERS = 2**20
 _LONGEST_TOKEN = 256  # characters
+_MOST_MEASURED = 2**23  # characters of a piece, when a row is measured whole
+_HOLDS_EVAL_TASK = "hold a task of eval.tasks and are kept, as when this run began, so its score proves nothing"
 
 
 class NeedsTemplateError(Exception):
     """The data has a chat and the model has no chat template, so `prepare` must start again with a plain template."""
+
+
+class Selection(NamedTuple):
+    """What decides which rows of one split are kept, besides the recipe. Only training rows are checked for tasks."""
+
+    where: RowFilter
+    contamination: Contamination | None = None
+    eval_tasks: TaskOverlap | None = None
 
 
 @dataclass(slots=True)
@@ -51,18 +66,27 @@ class _Pending:
     group: int
     digest: bytes
     stratum: str | None
-    question: dict[str, Any] | None
+    example: Example
 
 
 class Pipeline:
     """Tokenizes the rows of data files into the token cache, and records what `splitting.py` needs about each row."""
 
     def __init__(
-        self, recipe: Recipe, renderer: Renderer, formats: RowFormats, report: DataReport, store: StoreWriter
+        self,
+        recipe: Recipe,
+        rules: Rules,
+        renderer: Renderer,
+        report: DataReport,
+        store: StoreWriter,
+        repositories: dict[str, str],
     ) -> None:
-        self._data, self._seed = recipe.data, recipe.seed.to_bytes(8)
+        """`repositories` has a hash of each repository that the rows' tasks name, by its path."""
+        self._data, self._seed, self._rules = recipe.data, recipe.seed.to_bytes(8), rules
+        self._secrets = SecretFilter(recipe.data.secrets, rules, renderer.codec.decode)
+        self._formats, self._repositories = formats_for(recipe, len(renderer.tokenizer)), repositories
         self._are_pairs = recipe.objective.record.rows == "pairs"
-        self._renderer, self._formats, self._report, self._store = renderer, formats, report, store
+        self._renderer, self._report, self._store = renderer, report, store
         limits = (self._data.max_length, self._data.max_prompt_length, self._data.max_completion_length)
         # A text of more characters than this exceeds every token limit, so tokenizing the rest would waste memory.
         self._most_characters = _LONGEST_TOKEN * (max(filter(None, limits)) + 1)
@@ -74,12 +98,14 @@ class Pipeline:
         self.source_groups: dict[str, int] = {}  # the group of each source file, by its path
         self.columns: list[str] = []
         self.used_fallback = self.met_text = False
+        self.lost = LostRows()  # of the latest call of `run`
 
-    def run(self, files: Sequence[SourceFile], where: RowFilter, contamination: Contamination | None) -> None:
+    def run(self, files: Sequence[SourceFile], selection: Selection) -> None:
         """Store the rows of `files`. One batch is rendered while another thread tokenizes the batch before it."""
+        self.lost = LostRows()
         with ThreadPoolExecutor(1) as tokenizer:
             waiting: list[tuple[list[_Pending], Any]] = []
-            for batch in _batches(self._render_rows(files, where, contamination)):
+            for batch in _batches(self._render_rows(files, selection)):
                 pieces = [piece for row in batch for sample in row.samples for piece in sample]
                 waiting.append((batch, tokenizer.submit(self._renderer.codec.encode, pieces)))
                 if len(waiting) > 2:
@@ -87,9 +113,16 @@ class Pipeline:
             for batch, encoded in waiting:
                 self._store_batch(batch, encoded)
 
-    def _render_rows(
-        self, files: Sequence[SourceFile], where: RowFilter, contamination: Contamination | None
-    ) -> Iterator[_Pending]:
+    def whole_length(self, example: Example) -> int:
+        """Return the number of tokens in the example's longest sample, whatever `data.max_length` is."""
+        if isinstance(example, Tokens):
+            return len(example.input_ids)
+        with suppress(BadRowError):  # Its later turns have not been looked at before.
+            samples = _cut(self._renderer.lay_out(example, Counter(), _MOST_MEASURED), _MOST_MEASURED)
+            return max(len(self._renderer.codec.join(pieces)) for pieces in samples)
+        return 0
+
+    def _render_rows(self, files: Sequence[SourceFile], selection: Selection) -> Iterator[_Pending]:
         """Yield the rows that are not unreadable, empty, duplicated or contaminated, rendered but not yet tokenized.
 
         Rows that are dropped are counted in the report.
@@ -98,10 +131,10 @@ class Pipeline:
         seen: set[bytes] = set()
         near = NearDuplicates() if data.dedup == "near" else None
         progress = ProgressNotes()
-        for place, content, group, remarks, left_out in self._read_files(files):
+        for place, content, group, remarks, left_out, secrets in self._read_files(files):
             report.loaded += 1
             progress.update(f"Preparing: {report.loaded:,} rows read")
-            if left_out or not (isinstance(content, BadRowError) or where.keeps(content)):
+            if left_out or not (isinstance(content, BadRowError) or selection.where.keeps(content)):
                 report.drop(left_out or "where_filter", place)
                 continue
             notes = Counter(remarks)
@@ -109,11 +142,12 @@ class Pipeline:
                 example = content if isinstance(content, Text) else self._formats.example(_as_fields(content), notes)
                 if example is None or (isinstance(example, Text) and not example.text.strip()):
                     report.drop("empty_filter", place)
-                elif not (example := self._without_secrets(example, place, notes)):
+                    self.lost.empty += not (isinstance(content, Text) or any(RATED_BAD in note for note in notes))
+                elif not (example := self._without_secrets(example, secrets, place, notes)):
                     report.drop("secret_filter", place)
-                elif (digest := content_hash(example)) in seen or (near and near.repeats(example)):
+                elif (digest := self._content_hash(example)) in seen or (near and near.repeats(example)):
                     report.drop("dedup", place)
-                elif contamination and contamination.holds_task(self._text_of(example)):
+                elif self._holds_task(selection, example, content, notes):
                     report.drop("decontamination", place)
                 else:
                     samples = self._lay_out(example, self._hash(digest), notes)
@@ -121,27 +155,41 @@ class Pipeline:
                         seen.add(digest)
                     group = self._hash(prompt_of(example).encode()) if group is None else group
                     stratum = self._stratum(content, example) if data.sample else ""
-                    yield _Pending(place, samples, group, digest, stratum, getattr(example, "question", None))
+                    yield _Pending(place, samples, group, digest, stratum, example)
             except BadRowError as error:
                 report.reject(place, error)
             report.remark(place, *notes)
 
-    def _without_secrets(self, example: Example, place: str, notes: Counter[str]) -> Example | None:
+    def _without_secrets(
+        self, example: Example, removed: tuple[str, ...], place: str, notes: Counter[str]
+    ) -> Example | None:
         """Apply `data.secrets` to an example. Return the example to train on, or None to drop it."""
-        action = self._data.secrets
-        if action == "keep" or isinstance(example, SourceCode | Infill):  # A source file was searched as a whole.
-            return example
-        if not (found := secrets_in(Text(self._text_of(example)) if isinstance(example, Tokens) else example)):
-            return example
+        clean, found = self._secrets.apply(example, removed, notes)
         self._report.list_secrets(place, found)
-        if action == "warn":
-            remedy = "which is trained on; to prevent that, set data.secrets to redact or drop"
-            notes.update(f"seem to hold a secret ({kind}), {remedy}" for kind in found)
-            return example
-        if action == "drop" or isinstance(example, Tokens):  # Other tokens would no longer fit the user's mask.
-            return None
-        notes[f"seemed to hold a secret, which is replaced by the word {REDACTED}"] = 1
-        return redacted(example)
+        return clean
+
+    def _content_hash(self, example: Example) -> bytes:
+        if isinstance(example, Chat) and example.question and self._rules.knows_repositories_by_content:
+            example = replace(example, question=without_paths(example.question))
+        return content_hash(example)
+
+    def _identity(self, question: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Return what a run compares of a question when it resumes."""
+        if not (question and self._rules.knows_repositories_by_content):
+            return question
+        return without_paths(question, self._repositories.get(str(question["row"].get("repository"))))
+
+    def _holds_task(self, selection: Selection, example: Example, row: Any, notes: Counter[str]) -> bool:
+        if not (selection.contamination or selection.eval_tasks):
+            return False
+        text = self._renderer.codec.decode(example.input_ids) if isinstance(example, Tokens) else text_of(example)
+        if selection.contamination and selection.contamination.holds_task(text):
+            return True
+        if selection.eval_tasks and selection.eval_tasks.holds_task(example, text, row):
+            if self._rules.drops_eval_tasks:
+                return True
+            notes[_HOLDS_EVAL_TASK] = 1
+        return False
 
     def _read_files(self, files: Sequence[SourceFile]) -> Iterator[SourceRow]:
         """Yield the rows of all files. The parts of a source file share a group, which keeps them in one split."""
@@ -154,9 +202,9 @@ class Pipeline:
                     yield SourceRow(f"{file.path}, line {line}", part, group)
                     line += part.text.count("\n")
             elif file.repository:
-                yield from commit_rows(file, self._report)
+                yield from commit_rows(file, self._secrets, self._report)
             else:
-                yield from data_rows(file, self._formats, self._report, self._hash)
+                yield from data_rows(file, self._formats, self._secrets, self._report, self._hash)
 
     def _lay_out(self, example: Example, row_hash: int, notes: Counter[str]) -> list[list[Piece]]:
         """Render an example as a list of pieces for each sample. `data.fim` may turn text into fill-in-the-middle."""
@@ -175,8 +223,7 @@ class Pipeline:
             notes[f"contain {token}, which the model reads as a control token and not as text"] = 1
         samples = self._renderer.lay_out(row, notes, self._data.max_length)
         self.used_fallback |= FALLBACK_USED in notes
-        most = self._most_characters
-        return [[piece._replace(content=piece.content[:most]) for piece in pieces] for pieces in samples]
+        return _cut(samples, self._most_characters)
 
     def _store_batch(self, batch: list[_Pending], encoded: Any) -> None:
         """Store the tokenized rows of a batch that fit the length limits."""
@@ -184,16 +231,19 @@ class Pipeline:
         for row in batch:
             samples = [_join_pieces(pieces, piece_ids) for pieces in row.samples]
             limit = self._data.max_length
-            is_long = any(len(ids) > limit for ids, _ in samples)
-            if stage := self._length_filter(samples, is_long, is_prompt=bool(row.question)):
+            longest, question = max((len(ids) for ids, _ in samples), default=0), getattr(row.example, "question", None)
+            is_long = longest > limit
+            if stage := self._length_filter(samples, is_long, is_prompt=bool(question)):
                 self._report.drop(stage, row.place)
+                if stage == "max_length_filter":
+                    self.lost.add_long(row.example, longest, characters=len(text_of(row.example)))
                 continue
             if is_long:
                 self._report.remark(row.place, "are cut at data.max_length, and lose their end")
                 samples = [(ids[:limit], mask[:limit]) for ids, mask in samples if 1 in mask[:limit]]
             if (unknown := self._renderer.codec.unknown) is not None and any(unknown in ids for ids, _ in samples):
                 self._report.remark(row.place, "have characters that the tokenizer does not know, which are lost")
-            self._store.add(samples, row.question, is_truncated=is_long)
+            self._store.add(samples, question, self._identity(question), is_truncated=is_long)
             self.groups.append(row.group)
             self.row_hashes.append(self._hash(row.digest))
             self.content_ids.append(int.from_bytes(row.digest[:8]))
@@ -225,9 +275,6 @@ class Pipeline:
         value = with_plain_keys(fields).get(plain_key(self._data.stratify))
         return None if value is None else str(value)
 
-    def _text_of(self, example: Example) -> str:
-        return self._renderer.codec.decode(example.input_ids) if isinstance(example, Tokens) else text_of(example)
-
     def _hash(self, content: bytes) -> int:
         return int.from_bytes(hashlib.sha256(self._seed + content).digest()[:8])
 
@@ -239,6 +286,10 @@ def _as_fields(row: Any) -> dict[str, Any]:
     if is_chat(row):
         return {"messages": row}
     raise row if isinstance(row, BadRowError) else BadRowError(f"the row is {kind_of(row)}, not an object with keys")
+
+
+def _cut(samples: list[list[Piece]], characters: int) -> list[list[Piece]]:
+    return [[piece._replace(content=piece.content[:characters]) for piece in pieces] for pieces in samples]
 
 
 def _batches(rows: Iterable[_Pending]) -> Iterator[list[_Pending]]:

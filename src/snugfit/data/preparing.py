@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
@@ -19,17 +20,23 @@ from filelock import FileLock
 
 from snugfit.console import note, warn
 from snugfit.data.cleaning import Contamination
-from snugfit.data.data_report import FILTERS, DataReport
-from snugfit.data.pipeline import NeedsTemplateError, Pipeline
-from snugfit.data.questions import find_task_files, formats_for, names_tasks
+from snugfit.data.corrections import RENDERING, Rules, rules_for
+from snugfit.data.data_report import DataReport
+from snugfit.data.dumping import claim_dump, write_dump
+from snugfit.data.lost_rows import check_answers, check_lengths, check_some_left
+from snugfit.data.pipeline import NeedsTemplateError, Pipeline, Selection
+from snugfit.data.questions import find_task_files, formats_for, names_tasks, repository_digests
 from snugfit.data.rendering import Renderer, load_renderer
 from snugfit.data.sources import SourceFile, find_files
 from snugfit.data.splitting import divide_rows, held_out_files
 from snugfit.data.store import SPLITS, STORE_FILES, Split, StoreWriter
+from snugfit.data.task_overlap import EvalTask, TaskOverlap
 from snugfit.data.where import RowFilter
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.files import cache_folder, new_file, new_folder, write_json
+from snugfit.files import cache_folder, new_folder, write_json
 from snugfit.recipe import Recipe, RecipeSource, as_recipe
+from snugfit.recipe.secret_values import with_redacted_texts
+from snugfit.runs import as_begun
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks
 from snugfit.tasks.tools import Toolbox
@@ -42,6 +49,9 @@ _PACKAGE = Path(__file__).parents[1]
 class _Inputs(NamedTuple):
     files: dict[str, list[SourceFile]]  # for each split that the recipe names
     tasks: list[tuple[str, str | None]]  # the prompt and solution of each task in `data.decontaminate`
+    eval_tasks: list[EvalTask]
+    repositories: dict[str, str]  # a hash of each repository that the rows' tasks name, by its path
+    rules: Rules
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Prepared:
     manifest: dict[str, Any]
     renderer: Renderer  # Save this one with the model: its chat template has any changes that the rows needed.
     fingerprint: str  # a hash of the training and validation tokens, which must match for a run to resume
+    rendering: str = RENDERING  # the number of the rules by which the rows were read, which a run stores
 
     def _repr_html_(self) -> str:
         """Show the counts, the warnings and the first training row in Jupyter, with its supervised tokens marked."""
@@ -70,29 +81,18 @@ class Prepared:
 
     def dump(self, folder: str | os.PathLike[str]) -> None:
         """Write each split as JSONL, with a line for each sample."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name in SPLITS:
-            with new_file(Path(folder, f"{name}.jsonl")) as partial, partial.open("w", encoding="utf-8") as file:
-                for sample in (sample for row in getattr(self, name) for sample in row):
-                    ids, mask = sample.input_ids.tolist(), sample.loss_mask.astype(int).tolist()
-                    file.write(json.dumps({"input_ids": ids, "completion_mask": mask}) + "\n")
+        with claim_dump(Path(folder)):
+            write_dump(Path(folder), {name: getattr(self, name) for name in SPLITS})
 
 
 def prepare(recipe: RecipeSource) -> Prepared:
     """Check, clean, split and tokenize a recipe's data, without loading weights. Warnings are also printed."""
-    recipe = as_recipe(recipe)
+    recipe = with_redacted_texts(as_begun(as_recipe(recipe)))
     data = recipe.data
     if not data.train:
         raise InputError("No data is named. Add `train:` under `data:` in the recipe, or pass data.train=<file>.")
     report = DataReport(skips_bad_rows=data.bad_rows == "skip")
-    knows = formats_for(recipe, vocabulary=0).knows
-    sources = {
-        name: find_task_files(given) if names_tasks(given, recipe) else find_files(data, given, name, knows, report)
-        for name in SPLITS
-        if (given := getattr(data, name))
-    }
-    tasks = [(_telltale(task), task.reference) for name in data.decontaminate for task in load_tasks(name)]
-    inputs = _Inputs(sources, tasks)
+    inputs = _find_inputs(recipe, report)
     renderer = load_renderer(
         recipe.model,
         chat_template=recipe.chat_template,
@@ -113,7 +113,7 @@ def prepare(recipe: RecipeSource) -> Prepared:
                 if folder.exists():
                     note(f"The cached tokens in {folder} are damaged, so the data is prepared again.")
                 _build_entry(folder, recipe, renderer, inputs, report)
-            prepared = _load_entry(folder, renderer)
+            prepared = _load_entry(folder, renderer, inputs.rules)
     except OSError as error:
         kind = DoesNotFitError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
         raise kind(f"The tokens cannot be stored in {cache}: {error}. Set SNUGFIT_CACHE to another folder.") from None
@@ -122,15 +122,18 @@ def prepare(recipe: RecipeSource) -> Prepared:
     return prepared
 
 
-def check_dump_folder(folder: Path, recipe: Recipe) -> None:
-    """Refuse a --dump folder in which the dump would overwrite the user's own data, such as a train.jsonl."""
-    for path in (folder / f"{name}.jsonl" for name in SPLITS):
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                is_dump = file.read(14) == b'{"input_ids": '
-            is_input = str(path.absolute()) in str([getattr(recipe.data, name) for name in SPLITS])
-            if is_input or not is_dump:
-                raise InputError(f"The dump would replace {path}. Give --dump another folder.")
+def _find_inputs(recipe: Recipe, report: DataReport) -> _Inputs:
+    data, rules, knows = recipe.data, rules_for(recipe.output), formats_for(recipe, vocabulary=0).knows
+    sources = {}
+    for name in SPLITS:
+        if given := getattr(data, name):
+            are_tasks = names_tasks(given, recipe)
+            sources[name] = find_task_files(given) if are_tasks else find_files(data, given, name, knows, report, rules)
+    tasks = [(_telltale(task), task.reference) for name in data.decontaminate for task in load_tasks(name)]
+    scored = (task for name in recipe.eval.tasks for task in load_tasks(name)[: recipe.eval.limit])
+    eval_tasks = [EvalTask.of(task, redacts=data.secrets in ("redact", "drop")) for task in scored]
+    repositories = repository_digests(file for files in sources.values() for file in files)
+    return _Inputs(sources, tasks, eval_tasks, repositories, rules)
 
 
 def _telltale(task: Task) -> str:
@@ -157,6 +160,7 @@ def _cache_key(recipe: Recipe, renderer: Renderer, inputs: _Inputs, report: Data
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2", "chardet")]
     parts = [recipe.data.model_dump(), recipe.seed, renderer.fingerprint, files, inputs.tasks, report.warnings()]
     objective = recipe.objective
+    parts += [inputs.eval_tasks, inputs.repositories, inputs.rules.rendering]
     parts += [
         objective.record.rows,
         objective.rows_are_tasks,
@@ -206,17 +210,19 @@ def _store_rows(folder: Path, recipe: Recipe, renderer: Renderer, inputs: _Input
     data = recipe.data
     splits = {name: np.arange(0) for name in SPLITS}
     with closing(StoreWriter(folder)) as store:
-        pipeline = Pipeline(recipe, renderer, formats_for(recipe, len(renderer.tokenizer)), report, store)
+        pipeline = Pipeline(recipe, inputs.rules, renderer, report, store, inputs.repositories)
         for name, files in inputs.files.items():
-            first, dropped = len(store), report.dropped.copy()
-            where = RowFilter(data.where)
-            pipeline.run(files, where, Contamination(inputs.tasks) if inputs.tasks and name == "train" else None)
-            where.check(name)
+            first, loaded, dropped = len(store), report.loaded, report.dropped.copy()
+            selection = _selection(recipe, inputs, name)
+            pipeline.run(files, selection)
+            selection.where.check(name)
             splits[name] = np.arange(first, len(store))
-            if len(store) == first:
-                remedies = [FILTERS[stage][1] for stage, _ in (report.dropped - dropped).most_common()]
-                remedy = next(filter(None, remedies), "Give data with rows.")
-                raise InputError("\n".join([f"No row of `data.{name}` is left.", *report.warnings(), remedy]))
+            kept, dropped = len(store) - first, report.dropped - dropped
+            length_to_keep = partial(pipeline.lost.length_to_keep, pipeline.whole_length)
+            check_lengths(recipe, name, kept, dropped["max_length_filter"], length_to_keep)
+            check_some_left(name, kept, dropped, report)
+            if inputs.rules.limits_empty_rows:
+                check_answers(name, pipeline.lost.empty, report.loaded - loaded - dropped["where_filter"], report)
     if data.fim and not pipeline.met_text:
         raise InputError("`data.fim` applies to source files and `text` rows, and this data has none. Set data.fim=0.")
 
@@ -241,8 +247,16 @@ def _store_rows(folder: Path, recipe: Recipe, renderer: Renderer, inputs: _Input
     return {"manifest": manifest, "fingerprint": fingerprint, "used_fallback": pipeline.used_fallback}
 
 
-def _load_entry(folder: Path, renderer: Renderer) -> Prepared:
+def _selection(recipe: Recipe, inputs: _Inputs, split: str) -> Selection:
+    where = RowFilter(recipe.data.where)
+    if split != "train":
+        return Selection(where)
+    contamination = Contamination(inputs.tasks) if inputs.tasks else None
+    return Selection(where, contamination, TaskOverlap(inputs.eval_tasks) if inputs.eval_tasks else None)
+
+
+def _load_entry(folder: Path, renderer: Renderer, rules: Rules) -> Prepared:
     summary = json.loads((folder / _SUMMARY).read_text(encoding="utf-8"))
     train, validation, test = (Split(folder, name) for name in SPLITS)
     renderer = renderer.with_fallbacks() if summary["used_fallback"] else renderer
-    return Prepared(train, validation, test, summary["manifest"], renderer, summary["fingerprint"])
+    return Prepared(train, validation, test, summary["manifest"], renderer, summary["fingerprint"], rules.rendering)

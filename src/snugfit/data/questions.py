@@ -3,7 +3,6 @@
 Such a row is a "question": a prompt, and whatever the tests or the reward function need from the row.
 """
 
-import glob
 import json
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +11,8 @@ from typing import Any
 
 from snugfit.data.examples import Chat, ColumnsError
 from snugfit.data.fields import with_plain_keys
+from snugfit.data.own_output import matches_of
+from snugfit.data.repository import project_digest
 from snugfit.data.row_formats import RowFormats, names_a_prompt
 from snugfit.data.sources import SourceFile
 from snugfit.errors import InputError
@@ -36,8 +37,28 @@ def names_tasks(names: str | tuple[str, ...], recipe: Recipe) -> bool:
 def find_task_files(names: str | tuple[str, ...]) -> list[SourceFile]:
     """Read the tasks to train on. Each name may be a glob, or anything that `snugfit eval --tasks` accepts."""
     given = [names] if isinstance(names, str) else names
-    found = [match for name in given for match in sorted(glob.glob(name, recursive=True)) or [name]]  # noqa: PTH207
+    found = [str(match) for name in given for match in matches_of(name) or [name]]
     return [_task_file(name) for name in found]
+
+
+def repository_digests(files: Iterable[SourceFile]) -> dict[str, str]:
+    """Return a hash of the content of each repository that the tasks in these files name, by its path."""
+    named = {str(row["repository"]) for file in files for _, row in file.rows or () if row.get("repository")}
+    folders = [path for path in sorted(named) if Path(path).is_absolute() and Path(path).is_dir()]
+    return {path: project_digest(Path(path)) for path in folders}
+
+
+def without_paths(question: dict[str, Any], repository: str | None = None) -> dict[str, Any]:
+    """Return a question as it is on any machine: without the folders of its task's `check` and `repository`.
+
+    `repository` is a text that stands for that repository instead of its name.
+    """
+    row = dict(question["row"])
+    if row.get("command") and isinstance(row.get("repository"), str):
+        row["repository"] = repository or Path(row["repository"]).name
+    if isinstance(row.get("check"), str) and ".py:" in row["check"]:
+        row["check"] = Path(row["check"]).name
+    return question | {"row": row}
 
 
 def _task_file(name: str) -> SourceFile:

@@ -1,16 +1,19 @@
 """Choose the files of a source tree to train on, leaving out ignored, vendored, generated and secret ones."""
 
+import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from snugfit.data.corrections import CURRENT_RULES, Rules
 from snugfit.data.data_report import DataReport
-from snugfit.data.secret_patterns import holds_secret
-from snugfit.files.decoding import UNDECODED, UNREADABLE, open_text
+from snugfit.data.own_output import TASK_COPY, is_own_output, is_recipe
+from snugfit.files.decoding import UNDECODED, UNREADABLE, open_text, reporting_failures
+from snugfit.files.redacting import find_secrets
 from snugfit.files.rows import DATA_SUFFIXES, data_suffix
 
 _MAX_BYTES = 8 * 2**20
@@ -18,6 +21,7 @@ _REASONS = {
     "ignored": "that git ignores",
     "vendored": "that are vendored",
     "generated": "that are generated",
+    "recipe": "that are snugfit's recipes",
     "git": "that belong to a bare git repository",
     "binary": "that are binary",
     "secret": "that seem to hold a key or a token",
@@ -29,6 +33,7 @@ _REASONS = {
 _VERSION_CONTROL = {".git", ".hg", ".svn"}
 _VENDORED = re.compile(r"node_modules|bower_components|_?vendor(ed)?|third[_-]?party|3rdparty|site-packages|\.?venv")
 _GENERATED_FOLDER = re.compile(r"dist|_*generated_*|__pycache__|\.(\w+_cache|tox|next|ipynb_checkpoints)|.*\.egg-info")
+_CACHE_FOLDER = re.compile(r"__pycache__|\.(\w+_cache|tox|ipynb_checkpoints)")
 _GENERATED_NAME = re.compile(
     r".*(\.lock|-lock\.(json|yaml)|\.min\.(js|css)|\.(js|css)\.map|_pb2(_grpc)?\.pyi?|\.pb\.(go|cc|h)|\.generated\.\w+)"
     r"|go\.sum"
@@ -41,17 +46,53 @@ _SECRET_NAME = re.compile(
     r"\.env(\.(?!example|sample|template).*)?|\.netrc|\.pypirc|\.git-credentials|credentials(\.json)?"
     r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(pem|key|p12|pfx|jks|tfstate)"
 )
+_KEY_FILE_START = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 Ignores = list[tuple[Path, GitIgnoreSpec]]
 
 
-def source_files(folder: Path, report: DataReport) -> list[Path]:
-    return without_skipped(files_with_reasons(folder), report)
+def source_files(folder: Path, report: DataReport, rules: Rules = CURRENT_RULES) -> list[Path]:
+    return without_skipped(files_with_reasons(folder, rules), report)
 
 
-def files_with_reasons(folder: Path) -> Iterator[tuple[Path, str | None]]:
-    """Yield every file under `folder`, with the reason not to train on it, if there is one."""
-    return _walk(folder, _ignores_above(folder))
+def files_with_reasons(folder: Path, rules: Rules = CURRENT_RULES) -> Iterator[tuple[Path, str | None]]:
+    """Yield every file under `folder` but snugfit's own output, with the reason not to train on it, if there is one."""
+
+    def why(path: Path) -> str | None:
+        return _why_folder_skipped(path) if path.is_dir() else why_skipped(path, rules)
+
+    return _walk(folder, _ignores_above(folder), why)
+
+
+def project_files(folder: Path) -> Iterator[tuple[Path, str | None]]:
+    """Yield every file of a task's repository, with the reason why it is no part of the project, if there is one.
+
+    Unlike training, the task's command needs the data, vendored and generated files that git does not ignore.
+    """
+
+    def why(path: Path) -> str | None:
+        if not path.is_dir():
+            return "secret" if has_secret_name(path) else None
+        if is_bare_repository(path):
+            return "git"
+        return "generated" if _CACHE_FOLDER.fullmatch(path.name) or (path / "pyvenv.cfg").exists() else None
+
+    # The copy that `snugfit tasks` makes has been filtered already, and has git ignore all of itself.
+    return _walk(folder, None if TASK_COPY.fullmatch(folder.name) else _ignores_above(folder), why)
+
+
+def project_digest(folder: Path) -> str:
+    """Return a hash of the names and the content of a task's repository, wherever it lies."""
+    digest = hashlib.sha256()
+    for path in (path for path, reason in project_files(folder) if reason is None):
+        digest.update(os.fsencode(path.relative_to(folder).as_posix()) + b"\0")
+        with reporting_failures(path), path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def has_secret_name(path: Path) -> bool:
+    return _SECRET_NAME.fullmatch(path.name) is not None
 
 
 def without_skipped(verdicts: Iterable[tuple[Path, str | None]], report: DataReport) -> list[Path]:
@@ -70,10 +111,12 @@ def without_skipped(verdicts: Iterable[tuple[Path, str | None]], report: DataRep
     return by_reason[None]
 
 
-def why_skipped(path: Path) -> str | None:
+def why_skipped(path: Path, rules: Rules = CURRENT_RULES) -> str | None:
     """Return the reason not to train on a file, as a key of `_REASONS`, or None to train on it."""
     if reason := _why_name_skipped(path):
         return reason
+    if rules.skips_recipes and is_recipe(path):
+        return "recipe"
     try:
         if path.stat().st_size > _MAX_BYTES:
             return "large"
@@ -86,7 +129,9 @@ def why_skipped(path: Path) -> str | None:
     if len(text) > _MAX_BYTES:
         return "large"
     reason = why_text_skipped(text, path.suffix)
-    return "secret" if reason != "binary" and holds_secret(text) else reason
+    if reason != "binary" and (_KEY_FILE_START.match(text) or find_secrets(text, rules.secret_kinds)):
+        return "secret"
+    return reason
 
 
 def why_text_skipped(text: str, suffix: str) -> str | None:
@@ -110,30 +155,36 @@ def is_bare_repository(folder: Path) -> bool:
 
 
 def _why_name_skipped(path: Path) -> str | None:
-    if _SECRET_NAME.fullmatch(path.name):
+    if has_secret_name(path):
         return "secret"
     if _GENERATED_NAME.fullmatch(path.name):
         return "generated"
     return "data" if data_suffix(path) in DATA_SUFFIXES - {".json"} or path.suffix == ".ipynb" else None
 
 
-def _walk(folder: Path, ignores: Ignores) -> Iterator[tuple[Path, str | None]]:
-    """Yield every file under `folder` with the reason to skip it, or with None if it is to be trained on."""
-    ignores = ignores + _ignores_in(folder, folder / ".gitignore")
+def _walk(
+    folder: Path, ignores: Ignores | None, why: Callable[[Path], str | None]
+) -> Iterator[tuple[Path, str | None]]:
+    """Yield every file under `folder` with the reason to skip it, or with None to keep it.
+
+    `why` gives the reason for a file or folder that git does not ignore. If `ignores` is None, git ignores nothing.
+    """
+    if ignores is not None:
+        ignores = ignores + _ignores_in(folder, folder / ".gitignore")
     for path in sorted(folder.iterdir()):
-        if path.name in _VERSION_CONTROL:
+        if path.name in _VERSION_CONTROL or is_own_output(path):
             continue
-        reason = "ignored" if _is_ignored(path, ignores) else None
+        reason = "ignored" if _is_ignored(path, ignores or []) else None
         if path.is_symlink() or not (path.is_dir() or path.is_file()):
             yield path, reason or "link"  # A link may lead out of the tree.
         elif path.is_file():
-            yield path, reason or why_skipped(path)
+            yield path, reason or why(path)
         elif not os.access(path, os.R_OK | os.X_OK):
             yield path, reason or "unreadable"
-        elif reason := reason or _why_folder_skipped(path):
+        elif reason := reason or why(path):
             yield from ((Path(parent, name), reason) for parent, _, names in os.walk(path) for name in sorted(names))
         else:
-            yield from _walk(path, ignores)
+            yield from _walk(path, ignores, why)
 
 
 def _why_folder_skipped(folder: Path) -> str | None:

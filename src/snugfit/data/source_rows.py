@@ -9,6 +9,7 @@ from snugfit.data.agent_logs import chats_in_log, names_a_log
 from snugfit.data.data_report import FILTERS, DataReport
 from snugfit.data.git_history import MOST_COMMITS, with_prompt_and_answer
 from snugfit.data.row_formats import RowFormats
+from snugfit.data.secret_patterns import SecretFilter
 from snugfit.data.sources import SourceFile
 from snugfit.files import read_text
 from snugfit.files.bad_rows import BadRowError
@@ -28,18 +29,26 @@ class SourceRow(NamedTuple):
     group: int | None = None
     remarks: tuple[str, ...] = ()
     left_out: str | None = None  # the filter that has dropped the row already
+    secrets: tuple[str, ...] = ()  # the kinds of secret that have been taken out of the row
 
 
 def data_rows(
-    file: SourceFile, formats: RowFormats, report: DataReport, seeded_hash: Callable[[bytes], int]
+    file: SourceFile,
+    formats: RowFormats,
+    secrets: SecretFilter,
+    report: DataReport,
+    seeded_hash: Callable[[bytes], int],
 ) -> Iterator[SourceRow]:
     """Yield the rows of a data file. A log of an agent becomes a row for each of its chats."""
     beside = {"reward": read_text(file.reward_file).strip()} if file.reward_file else {}
-    for place, row in read_rows(file.path, formats.knows, report.warn) if file.rows is None else file.rows:
-        if not (isinstance(row, dict) and names_a_log(row)):
-            yield SourceRow(place, row)
+    for place, as_read in read_rows(file.path, formats.knows, report.warn) if file.rows is None else file.rows:
+        row, held = secrets.read(as_read)
+        if held and not any(row.values()):  # `launch` has left its content out.
+            yield SourceRow(place, row, left_out="secret_filter")
+        elif not (isinstance(row, dict) and names_a_log(row)):
+            yield SourceRow(place, row, secrets=held)
         elif formats.knows_columns(name for name, value in row.items() if value not in (None, "")):
-            yield SourceRow(place, row, remarks=(_LOG_NOT_USED,) if row.get("trajectory") else ())
+            yield SourceRow(place, row, remarks=(_LOG_NOT_USED,) if row.get("trajectory") else (), secrets=held)
         else:
             notes: Counter[str] = Counter()
             try:
@@ -51,10 +60,10 @@ def data_rows(
             turns = chats[0]["messages"] if len(chats) > 1 else []
             task = next((turn["content"] for turn in turns if turn["role"] == "user"), None)
             group = seeded_hash(task.strip().encode(errors="replace")) if task else None
-            yield from (SourceRow(place, chat, group, tuple(notes)) for chat in chats)
+            yield from (SourceRow(place, chat, group, tuple(notes), secrets=held) for chat in chats)
 
 
-def commit_rows(file: SourceFile, report: DataReport) -> Iterator[SourceRow]:
+def commit_rows(file: SourceFile, secrets: SecretFilter, report: DataReport) -> Iterator[SourceRow]:
     """Yield the rows of a repository's history, in groups that make the newest commits the ones to hold out."""
 
     def rows() -> Iterator[tuple[str, Any]]:
@@ -63,7 +72,8 @@ def commit_rows(file: SourceFile, report: DataReport) -> Iterator[SourceRow]:
     count = sum(1 for _ in rows())
     if count >= MOST_COMMITS:
         report.warn(f"Only the newest {MOST_COMMITS:,} commits of {file.repository} are read.")
-    for age, (place, row) in zip(range(count - 1, -1, -1), rows(), strict=True):
+    for age, (place, as_read) in zip(range(count - 1, -1, -1), rows(), strict=True):
+        row, held = secrets.read(as_read)
         if not (isinstance(row, dict) and "commit" in row):
             yield SourceRow(place, BadRowError("this is not a commit; `git:` takes the folder of a repository"))
             continue
@@ -71,6 +81,8 @@ def commit_rows(file: SourceFile, report: DataReport) -> Iterator[SourceRow]:
         share = 2**64 // count
         group = age * share + int.from_bytes(hashlib.sha256(str(row["commit"]).encode()).digest()) % share
         left_out = row["left_out"] if str(row.get("left_out")) in FILTERS else None
+        if held and "diff" not in row:  # `launch` has left its content out.
+            left_out = left_out or "secret_filter"
         remarks = (_PART_OF_COMMIT,) if row.get("skipped_files") else ()
         place = f"{file.repository}, commit {row['commit']!s:.12}"
-        yield SourceRow(place, with_prompt_and_answer(row), group, remarks, left_out)
+        yield SourceRow(place, with_prompt_and_answer(row), group, remarks, left_out, held)

@@ -7,9 +7,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from snugfit.data.corrections import Rules
 from snugfit.data.data_folders import SPLIT_NAMES, data_files_in, split_of, without_companions
 from snugfit.data.data_report import DataReport
 from snugfit.data.git_history import history_file
+from snugfit.data.own_output import matches_of
 from snugfit.data.repository import is_bare_repository, source_files, why_skipped, without_skipped
 from snugfit.errors import InputError
 from snugfit.files.decoding import UNREADABLE, reporting_failures
@@ -46,28 +48,28 @@ class SourceFile:
 
 
 def find_files(
-    data: Data, names: str | tuple[str, ...], split: str, knows: KnowsColumns, report: DataReport
+    data: Data, names: str | tuple[str, ...], split: str, knows: KnowsColumns, report: DataReport, rules: Rules
 ) -> list[SourceFile]:
     """Return the files that `data.<split>` names, in a fixed order. Hub data sets are downloaded."""
     files = []
     for name in [names] if isinstance(names, str) else names:
         path = Path(name)
         if (repository := name.removeprefix(HISTORY_PREFIX)) != name:
-            files.append(SourceFile(history_file(repository, data.max_length), repository=repository))
+            files.append(SourceFile(history_file(repository, data, rules), repository=repository))
         elif path.is_dir():
-            files += _in_folder(path, split, knows, report)
+            files += _in_folder(path, split, knows, report, rules)
         elif path.is_file():
-            files += _named_file(path, knows, report)
+            files += _named_file(path, knows, report, rules)
         elif path.exists():
             raise InputError(f"`data.{split}`: {name} is not a regular file. Save the data to a file first.")
-        elif matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207 (the pattern is absolute)
-            for folder in {Path(match).parent for match in matches if Path(match).name == "HEAD"}:
+        elif matches := matches_of(name):
+            for folder in {match.parent for match in matches if match.name == "HEAD"}:
                 _refuse_bare_repository(folder)
-            for match in without_companions(list(map(Path, matches)), report):
+            for match in without_companions(matches, report):
                 if match.is_file():
-                    files += _named_file(match, knows, report)
+                    files += _named_file(match, knows, report, rules)
                 elif "**" not in name:
-                    files += _in_folder(match, split, knows, report)
+                    files += _in_folder(match, split, knows, report, rules)
         elif not path.is_absolute() and "/" in name and not Path(path.parts[0]).is_dir():
             files += _from_hub(name, split, report)
         else:
@@ -91,27 +93,27 @@ def _why_missing(name: str) -> str:
     return f"{name} does not exist.{did_you_mean(name)} Give a file, a folder, or a Hub data set as owner/name."
 
 
-def _named_file(path: Path, knows: KnowsColumns, report: DataReport) -> list[SourceFile]:
+def _named_file(path: Path, knows: KnowsColumns, report: DataReport, rules: Rules) -> list[SourceFile]:
     try:
         if holds_rows(path, knows):
             return [SourceFile(path)]
     except UNREADABLE:
         return [SourceFile(path)]  # Reading its rows will report what is wrong.
-    return [SourceFile(path, is_code=True) for path in without_skipped([(path, why_skipped(path))], report)]
+    return [SourceFile(path, is_code=True) for path in without_skipped([(path, why_skipped(path, rules))], report)]
 
 
-def _in_folder(folder: Path, split: str, knows: KnowsColumns, report: DataReport) -> list[SourceFile]:
+def _in_folder(folder: Path, split: str, knows: KnowsColumns, report: DataReport, rules: Rules) -> list[SourceFile]:
     """Return the files of a folder, which may be a saved `datasets` data set, a set of data files or a source tree."""
     _refuse_bare_repository(folder)
     if (folder / "dataset_dict.json").is_file():
         splits = read_json_object(folder / "dataset_dict.json").get("splits", [])
-        return _in_folder(folder / _choose_split(splits, split, str(folder), report), split, knows, report)
+        return _in_folder(folder / _choose_split(splits, split, str(folder), report), split, knows, report, rules)
     if saved := read_json_object(folder / "state.json", missing_ok=True).get("_data_files"):
         return [SourceFile(folder / entry["filename"]) for entry in saved]
 
-    data = data_files_in(folder, knows, report)
+    data = data_files_in(folder, knows, report, rules)
     if not data:
-        return [SourceFile(path, is_code=True) for path in source_files(folder, report)]
+        return [SourceFile(path, is_code=True) for path in source_files(folder, report, rules)]
     # Training on the folder's test file would invalidate every later score.
     others = {path for path in data if split_of(path.relative_to(folder)) not in {split, None}}
     if others and len(others) < len(data):

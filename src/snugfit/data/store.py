@@ -90,13 +90,18 @@ class StoreWriter:
     def close(self) -> None:
         self._files.close()
 
-    def add(self, samples: Sequence[RawSample], question: dict[str, Any] | None, *, is_truncated: bool) -> None:
-        """Append one row's samples. For a prompt-only row, as in GRPO, `question` holds the data to score answers."""
+    def add(
+        self, samples: Sequence[RawSample], question: dict[str, Any] | None, identity: Any, *, is_truncated: bool
+    ) -> None:
+        """Append one row's samples. For a prompt-only row, as in GRPO, `question` holds the data to score answers.
+
+        `identity` stands for the question in the fingerprint.
+        """
         digest = hashlib.sha256()
         if question:
             line = json.dumps(question).encode() + b"\n"
             self._question_ends.append(self._question_ends[-1] + self._questions.write(line))
-            digest.update(line)
+            digest.update(json.dumps(identity).encode() + b"\n")
         for ids, mask in samples:
             self._tokens.write(ids)
             self._masks.write(mask)

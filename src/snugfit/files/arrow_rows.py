@@ -1,7 +1,8 @@
-"""Read rows from Parquet and Arrow files."""
+"""Read and copy the rows of Parquet and Arrow files."""
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import IO, Any
 
 import pyarrow as pa
@@ -28,6 +29,23 @@ def read_arrow(file: IO[Any], head: bytes, exact: bool) -> Iterator[tuple[int, A
                     yield number, row | {name: _apply(fix, row[name]) for name, fix in restorers.items()}
     except (pa.ArrowException, OSError, ValueError) as error:
         yield number + 1, BrokenFileError(f"the file is damaged or cut short ({error})")
+
+
+def copy_arrow(source: IO[Any], target: IO[Any], change: Callable[[Any], Any], new_column: str) -> None:
+    """Write what `change` makes of each row to `target`, with one more column of text. The metadata is left out."""
+    head = source.read(8)
+    source.seek(0)
+    with ExitStack() as held:
+        writer = None
+        for batch in _batches(source, head):
+            kept = [field.with_nullable(True) for field in batch.schema if field.name != new_column]
+            schema = pa.schema([*kept, (new_column, pa.string())])
+            if writer is None:
+                open_writer = pq.ParquetWriter if head.startswith(b"PAR1") else pa.ipc.new_stream
+                writer = held.enter_context(open_writer(target, schema))
+            for start in range(0, len(batch), _BATCH_ROWS):
+                rows = list(map(change, batch.slice(start, _BATCH_ROWS).to_pylist()))
+                writer.write_table(pa.Table.from_pylist(rows, schema))
 
 
 def _batches(file: IO[Any], head: bytes) -> Iterator[Any]:

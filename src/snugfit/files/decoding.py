@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,7 +34,8 @@ _COMPRESSIONS: dict[bytes, Any] = {
     b"\x28\xb5\x2f\xfd": zstd.open,
     b"\x50\x2a\x4d\x18": zstd.open,  # as pzstd writes it
 }
-COMPRESSION_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd"}
+_BY_SUFFIX: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
+COMPRESSION_SUFFIXES = set(_BY_SUFFIX)
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _BLOCK = 2**16
 
@@ -68,6 +70,13 @@ def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         head = file.read(8)
     return next((opener for magic, opener in _COMPRESSIONS.items() if head.startswith(magic)), open)(path, "rb")
+
+
+def compressor_for(suffix: str) -> Callable[[Path, str], Any]:
+    """Return the function that opens a file with this extension for writing."""
+    if suffix.lower() == ".gz":  # Without the time in its header, the same content gives the same file.
+        return partial(gzip.GzipFile, mtime=0)
+    return _BY_SUFFIX.get(suffix.lower(), io).open
 
 
 @contextmanager

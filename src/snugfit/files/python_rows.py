@@ -1,18 +1,23 @@
 """Write rows that are given as Python objects to a file, so that they are read, stored and sent like any other data."""
 
+import atexit
 import hashlib
 import json
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import cache
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from uuid import UUID
 
 from snugfit.errors import InputError, os_errors_explained
+from snugfit.files.redacted_copies import marked, needs_copy, write_copy
 from snugfit.files.writing import cache_folder
 
 # The folder of this name, in the cache and in a run, holds the rows and functions that were given from Python.
@@ -20,19 +25,33 @@ OBJECTS_FOLDER = "python-objects"
 _BATCH_ROWS = 1024
 
 
-def as_files(given: Any, key: str) -> Any:
+class _Original(NamedTuple):
+    """Rows that hold a secret. The file has no name, so nothing is left of it when this process ends."""
+
+    file: IO[bytes]
+    suffix: str
+
+
+# These are kept by the paths of their copies, since `recipe.replace` may change `data.secrets` later.
+_originals: dict[str, _Original] = {}
+
+
+def as_files(given: Any, key: str, *, redacts: bool = False) -> Any:
     """Return the value of a key such as `data.train`, with each set of rows in it replaced by the path of a file.
 
-    Rows may be a list of dicts, a `datasets.Dataset`, a pandas or Polars DataFrame, or an Arrow table.
+    Rows may be a list of dicts, a `datasets.Dataset`, a pandas or Polars DataFrame, or an Arrow table. With `redacts`,
+    the file has none of their secrets.
     """
     if isinstance(given, os.PathLike):
         return os.fspath(given)
+    if isinstance(given, str) and given in _originals:
+        return _copy_of(_originals[given], key, redacts)
     if isinstance(given, list | tuple):
         if given and isinstance(given[0], Mapping | list):
-            return _stored(given, key)
-        return [as_files(source, key) for source in given]
+            return _stored(given, key, redacts)
+        return [as_files(source, key, redacts=redacts) for source in given]
     if _is_table(given):
-        return _stored(given, key)
+        return _stored(given, key, redacts)
     if isinstance(given, Mapping) and any(map(_is_table, given.values())):
         splits = ", ".join(map(str, given))
         raise InputError(f"`{key}` is a set of splits ({splits}). Give one, as in data[{next(iter(given))!r}].")
@@ -54,20 +73,51 @@ def _is_table(value: Any) -> bool:
     return any(_is_a(value, *kind) for kind in kinds.items())
 
 
-def _stored(rows: Any, key: str) -> str:
-    """Write the rows to the cache, in a folder that is named by their content, and return the file's path."""
+def _stored(rows: Any, key: str, redacts: bool) -> str:
+    """Write the rows to the cache, and return the file's path."""
     if not len(rows):
         raise InputError(f"`{key}` has no rows. If it was filtered, check the filter.")
-    cache = cache_folder().absolute() / OBJECTS_FOLDER
-    with os_errors_explained(cache):
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:  # Under torchrun, every process writes the same rows.
-            with (partial := Path(scratch, "rows")).open("w+b") as file:
-                suffix = _write(rows, file, key)
-                file.seek(0)
-                path = cache / hashlib.file_digest(file, "sha256").hexdigest()[:16] / f"{key}.{suffix}"
-            path.parent.mkdir(exist_ok=True)
-            return str(partial.replace(path))
+    with _scratch_folder() as scratch:
+        with (written := scratch / "rows").open("wb") as file:
+            suffix = _write(rows, file, key)
+        if not needs_copy(written, None, marked):
+            return _published(written, f"{key}.{suffix}")
+        original = _Original(tempfile.TemporaryFile(dir=scratch.parent), suffix)  # noqa: SIM115 (it stays open)
+        atexit.register(original.file.close)
+        with written.open("rb") as file:
+            shutil.copyfileobj(file, original.file)
+    return _copy_of(original, key, redacts)
+
+
+@cache
+def _copy_of(original: _Original, key: str, redacts: bool) -> str:
+    with _scratch_folder() as scratch:
+        original.file.seek(0)
+        with (written := scratch / "rows").open("wb") as file:
+            shutil.copyfileobj(original.file, file)
+        if redacts:
+            write_copy(written, scratch / "redacted", None, marked)
+        path = _published(scratch / "redacted" if redacts else written, f"{key}.{original.suffix}")
+    _originals[path] = original
+    return path
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Yield a folder that only this process writes to. Under torchrun, every process writes the same rows."""
+    objects = cache_folder().absolute() / OBJECTS_FOLDER
+    with os_errors_explained(objects):
+        objects.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=objects) as scratch:
+            yield Path(scratch)
+
+
+def _published(written: Path, name: str) -> str:
+    """Move a file from its scratch folder to a folder that is named by its content, and return its new path."""
+    with written.open("rb") as file:
+        path = written.parents[1] / hashlib.file_digest(file, "sha256").hexdigest()[:16] / name
+    path.parent.mkdir(exist_ok=True)
+    return str(written.replace(path))
 
 
 def _write(rows: Any, file: IO[bytes], key: str) -> str:

@@ -41,11 +41,11 @@ def read_rows(path: Path, knows: KnowsColumns, warn: Warn, *, exact: bool = Fals
         for magic, advice in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise InputError(f"{path} {advice}.")
-        if is_arrow := start.startswith(_ARROW):
+        if is_binary := start.startswith(_ARROW):
             from snugfit.files.arrow_rows import read_arrow  # Importing pyarrow would slow down every command.
-        with open_bytes(path) if is_arrow else open_text(path, warn, strict=exact) as file:
-            for number, value in read_arrow(file, start, exact) if is_arrow else _text_values(file, path, knows, warn):
-                place = f"{path}, {'row' if is_arrow else 'line'} {number}"
+        with open_bytes(path) if is_binary else open_text(path, warn, strict=exact) as file:
+            for number, value in read_arrow(file, start, exact) if is_binary else _text_values(file, path, knows, warn):
+                place = f"{path}, {'row' if is_binary else 'line'} {number}"
                 if isinstance(value, BrokenFileError):
                     raise InputError(f"{place}: {value}. Nothing after this place can be read; correct the file.")
                 yield place, value
@@ -82,6 +82,12 @@ def holds_rows(path: Path, knows: KnowsColumns) -> bool:
         return True
     header = find_header(head, knows)
     return header is not None and header.is_known and len(header.names) > 1 and header.index < 5
+
+
+def is_arrow(path: Path) -> bool:
+    """Return whether a file is in Parquet's or Arrow's format."""
+    with reporting_failures(path):
+        return _first_bytes(path).startswith(_ARROW)
 
 
 def _first_bytes(path: Path) -> bytes:

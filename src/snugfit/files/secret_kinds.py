@@ -80,7 +80,7 @@ def _is_password(match: re.Match[str]) -> bool:
 
 def _has_key_material(match: re.Match[str]) -> bool:
     """Return whether there is a key after the BEGIN line. Code that only reads or writes keys has that line too."""
-    lines = re.findall(r"[A-Za-z0-9+/]{16,}", match[0])
+    lines = re.findall(r"(?:[A-Za-z0-9+/]{16}|MII)[A-Za-z0-9+/]*", match[0])
     return "REDACTED" not in match[0] and any(not (_PLACEHOLDER.search(line) or _is_words(line)) for line in lines)
 
 

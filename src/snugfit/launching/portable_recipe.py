@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from snugfit.console import note, warn
+from snugfit.data.corrections import CURRENT_RULES
 from snugfit.data.data_report import DataReport
 from snugfit.data.git_history import history_file
 from snugfit.data.row_formats import RowFormats
@@ -59,7 +60,7 @@ def make_portable(recipe: Recipe) -> PortableRecipe:
     def relocate(key: str, value: str, label: str) -> str:
         """Add the files that `value` names to the archive under inputs/`label`, and return the rewritten value."""
         if key in DATA_KEYS and value.startswith(HISTORY_PREFIX):  # Only the rows are sent, and not the repository.
-            rows = history_file(value.removeprefix(HISTORY_PREFIX), recipe.data.max_length)
+            rows = history_file(value.removeprefix(HISTORY_PREFIX), recipe.data)
             files[sent := f"inputs/{label}/{rows.name}"] = rows
             return HISTORY_PREFIX + sent
         if is_pickled(value):
@@ -131,7 +132,7 @@ def _data_files(recipe: Recipe, key: str, path: Path, root: Path) -> list[Path]:
     """
     report = DataReport()
     knows = RowFormats(recipe.data, vocabulary=0).knows
-    sources = find_files(recipe.data, str(path), key.removeprefix("data."), knows, report)
+    sources = find_files(recipe.data, str(path), key.removeprefix("data."), knows, report, CURRENT_RULES)
     found = [file.path for file in sources]
     found += [file.reward_file for file in sources if file.reward_file and file.reward_file.is_relative_to(root)]
     for warning in report.warnings():

@@ -1,0 +1,146 @@
+"""Find the training rows that hold a task of `eval.tasks`, whose score would otherwise prove nothing.
+
+This check is on by default, so it must spare rows that merely resemble a task, as those from one template do. It looks
+for whole passages, word for word. `data.decontaminate` is the wider net, and is in `cleaning.py`.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from snugfit.data.examples import Chat, Example
+from snugfit.files.redacting import REDACTED, redact_text
+from snugfit.tasks.task import Task
+
+Words = tuple[str, ...]
+
+# Case, spacing, quotes and the punctuation of prose do not count. Operators do: `a + b` is not `a - b`.
+_WORD = re.compile(r"\d+(?:\.\d+)+|\w+|[-+*/%<>=&|^~]")
+_BREAK = re.compile(r"[.?!:;\n\"'`]")  # A passage must not end in the middle of the row's sentence or statement.
+_STAND_IN = re.compile(rf"(?<![\w.-])[\w.-]*{REDACTED}(?:\.?[\w-])*")
+_ANCHOR = 3  # A passage is found by its rarest run of this many words.
+_TELLING_PROMPT, _TELLING_SOLUTION = 8, 16  # Shorter ones may well occur in rows about something else.
+_GAP_MARGIN = 3  # A gap is known by its solution with this many lines on either side.
+
+
+class EvalTask(NamedTuple):
+    """What a training row must not hold."""
+
+    prompt: str
+    solution: str
+    files: dict[str, str]
+
+    @classmethod
+    def of(cls, task: Task, *, redacts: bool) -> "EvalTask":
+        """With `redacts`, the task loses its secrets as the rows that it is compared with have."""
+        prompt, solution = task.prompt, task.reference or ""
+        if task.suffix is not None:
+            before, after = task.prompt.splitlines(keepends=True), task.suffix.splitlines(keepends=True)
+            prompt, solution = "".join([*before[-_GAP_MARGIN:], solution, *after[:_GAP_MARGIN]]), ""
+        elif len(asked := [turn["content"] for turn in task.messages if turn["role"] == "user"]) > 1:
+            prompt = "\n".join(asked)
+        return (
+            cls(redact_text(prompt), redact_text(solution), task.files)
+            if redacts
+            else cls(prompt, solution, task.files)
+        )
+
+
+class _Passage(NamedTuple):
+    words: Words
+    solution: Words | None = None  # For a short prompt: in a chat, the task's solution must be there too.
+
+
+class TaskOverlap:
+    """An index of tasks. A row holds one if it contains its prompt or its solution, or asks a telling part of it."""
+
+    def __init__(self, tasks: Sequence[EvalTask]) -> None:
+        self._by_question: dict[Words, list[dict[str, str]]] = defaultdict(list)  # the files of a short prompt's tasks
+        passages: set[_Passage] = set()
+        prompts_of: dict[Words, set[Words]] = defaultdict(set)
+        parts: set[Words] = set()
+        solutions: set[Words] = set()
+        for task in tasks:
+            prompt, solution = _words(task.prompt), _words(task.solution)
+            is_telling = len(prompt) >= _TELLING_PROMPT
+            self._by_question[prompt].append({} if is_telling else task.files)
+            passages.add(_Passage(prompt, None if is_telling else solution))
+            own_parts = {part for part in map(_words, _parts(task.prompt)) if len(part) >= _TELLING_PROMPT}
+            parts |= own_parts
+            if len(solution) >= _TELLING_SOLUTION:
+                solutions.add(solution)
+            for words in (*own_parts, solution):
+                prompts_of[words].add(prompt)
+        # What several tasks have in common, such as an instruction, stands for none of them.
+        self._parts = {part for part in parts if len(prompts_of[part]) == 1}
+        passages |= {_Passage(solution) for solution in solutions if len(prompts_of[solution]) == 1}
+        self._by_anchor = _index(passage for passage in passages if len(passage.words) >= _ANCHOR)
+
+    def holds_task(self, example: Example, text: str, row: Any) -> bool:
+        """Return whether a row holds a task. `example` was made of `row`, and `text` is all of the example's text."""
+        files = example.question["files"] if isinstance(example, Chat) and example.question else {}
+        for question in filter(None, map(_words, _questions(example, row))):
+            # "Fix the bug." is another task if it comes with other files.
+            is_same = (not (files and theirs) or files == theirs for theirs in self._by_question.get(question, ()))
+            if question in self._parts or any(is_same):
+                return True
+        return self._has_passage(_plain(text), is_chat=isinstance(example, Chat))
+
+    def _has_passage(self, text: str, *, is_chat: bool) -> bool:
+        words = tuple(_WORD.findall(text))
+        gaps: list[str] = []  # the text before each word, and after the last
+        for at, anchor in enumerate(_anchors(words)):
+            for offset, (passage, solution) in self._by_anchor.get(anchor, ()):
+                start, end = at - offset, at - offset + len(passage)
+                if start < 0 or words[start:end] != passage:
+                    continue
+                gaps = gaps or _WORD.split(f"\n{text}\n")
+                if not (_BREAK.search(gaps[end]) or words[end] == "<"):  # A control token may follow at once.
+                    continue
+                if solution is None:
+                    return True
+                is_solved = bool(solution) and f" {' '.join(solution)} " in f" {' '.join(words[end:])} "
+                if _BREAK.search(gaps[start]) and (is_solved or not is_chat):
+                    return True
+        return False
+
+
+def _index(passages: Iterable[_Passage]) -> dict[Words, list[tuple[int, _Passage]]]:
+    """Return each passage, with the position of its rarest run of words, under that run."""
+    anchored = [(passage, list(_anchors(passage.words))) for passage in passages]
+    uses = Counter(anchor for _, anchors in anchored for anchor in anchors)
+    index = defaultdict(list)
+    for passage, anchors in anchored:
+        rarest = min(anchors, key=uses.__getitem__)
+        index[rarest].append((anchors.index(rarest), passage))
+    return index
+
+
+def _parts(prompt: str) -> Iterator[str]:
+    """Yield what a row may have of a prompt that has more, such as imports before it or tests after it."""
+    for separator in ("\n", "\n\n"):
+        first, _, rest = prompt.strip().partition(separator)
+        yield from (first, rest, prompt.strip().rpartition(separator)[0])
+
+
+def _questions(example: Example, row: Any) -> set[str]:
+    """Return what the user asks in a row. A column counts too, since `data.prompt` may have put words around it."""
+    asked = (
+        [turn["content"] for turn in example.messages if turn["role"] == "user"] if isinstance(example, Chat) else []
+    )
+    columns = [cell for cell in row.values() if isinstance(cell, str) and cell] if isinstance(row, dict) else []
+    wrapped = [cell for cell in columns if len(cell.split()) >= _ANCHOR and any(cell in text for text in asked)]
+    return {*asked, *wrapped, "\n".join(asked)}
+
+
+def _plain(text: str) -> str:
+    return (_STAND_IN.sub(REDACTED, text) if REDACTED in text else text).lower()
+
+
+def _words(text: str) -> Words:
+    return tuple(_WORD.findall(_plain(text)))
+
+
+def _anchors(words: Words) -> Iterator[Words]:
+    return zip(*(words[start:] for start in range(_ANCHOR)), strict=False)
