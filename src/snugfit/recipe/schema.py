@@ -56,7 +56,6 @@ def _check_shares(shares: tuple[float, float, float]) -> tuple[float, float, flo
 
 
 _Number = BeforeValidator(_as_number)
-_Rows = BeforeValidator(lambda given, field: as_files(given, f"data.{field.field_name}"))
 _Functions = BeforeValidator(as_locations)
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1), _Number]
@@ -66,7 +65,7 @@ NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
-Source = Annotated[Name | tuple[Name, ...] | None, _Rows]
+Source = Name | tuple[Name, ...] | None
 Size = Annotated[str | int, _readable_by(parse_size)]
 Duration = Annotated[str, _readable_by(parse_duration)]
 
@@ -118,6 +117,15 @@ class Data(Section):
     """What happens to a row that seems to hold a key or a token. Such a file in a source tree is always skipped."""
     fim: Share = 0.0
     """The share of source text that is turned into fill-in-the-middle rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _store_python_rows(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        redacts = values.get("secrets") not in ("warn", "keep")
+        sources = [name for name in ("train", "validation", "test") if name in values]
+        return values | {name: as_files(values[name], f"data.{name}", redacts=redacts) for name in sources}
 
 
 class Tuning(Section):
