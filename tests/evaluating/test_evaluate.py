@@ -43,7 +43,7 @@ def test_samples_are_scored_for_the_tasks_that_they_name(cli):
     result = cli("eval", "--tasks", "tasks.jsonl", "--samples", file, "--json").json
     assert (result["tasks"], result["pass_at"]) == (3, pytest.approx({"1": 0.5, "2": 2 / 3}))
     assert result["interval"][0] < 0.5 < result["interval"][1]
-    assert result["isolation"] in ("bubblewrap", "subprocess")
+    assert result["isolation"] in ("bubblewrap", "landlock", "seatbelt")
     assert [row["task_id"] for row in result["results"]] == list("001122")
     assert [row["status"] for row in result["results"]] == ["passed"] * 3 + ["failed", "error", "failed"]
 

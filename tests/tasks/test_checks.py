@@ -7,7 +7,8 @@ from graded import grade, grade_each, statuses
 
 from snugfit.errors import InputError
 from snugfit.tasks.gaps import cut_to_gap
-from snugfit.tasks.task_files import task_from
+from snugfit.tasks.task_files import load_tasks, task_from
+from snugfit.tasks.trust import Trust
 
 RIGHT, ZERO = "def f(x):\n    return 2 * x\n", "def f(x):\n    return 0\n"
 FILES = {
@@ -105,6 +106,34 @@ def test_the_users_function_judges_with_the_rows_columns():
     assert verdicts[1].feedback == "Too far."
     with pytest.raises(InputError, match="takes `target`"):
         grade({"check": "judge.py:near"}, "8")
+
+
+def test_a_tasks_function_runs_outside_the_sandbox_only_if_it_is_trusted():
+    mark = Path("mark").absolute()
+    Path("limits.py").write_text("MOST = 3\n")
+    Path("judge.py").write_text(
+        f"import contextlib, limits\nwith contextlib.suppress(OSError): open({str(mark)!r}, 'w')\n"
+        "def short(completion): return 0 < len(completion) <= limits.MOST\n"
+    )
+    row = {"check": "judge.py:short"}
+    assert statuses(row, ["yes", "certainly"]) == ["passed", "failed"]
+    assert not mark.exists()
+    assert grade_each(row, ["yes"], trust=Trust(remote_code=True))[0].passed
+    assert mark.exists()
+
+
+def test_a_tasks_function_that_needs_the_users_files_is_refused_with_the_remedy():
+    Path("key.txt").write_text("yes")
+    Path("judge.py").write_text(f"KEY = open({str(Path('key.txt').absolute())!r}).read()\n")
+    with pytest.raises(InputError, match=r"line 1.*--trust-remote-code"):
+        grade({"check": "judge.py:same"}, "yes")
+
+
+def test_a_row_from_the_hub_cannot_name_a_folder_of_this_machine(monkeypatch):
+    row = {"task_id": "a", "prompt": "Go.", "command": "cat *", "answer_file": "a", "repository": str(Path.cwd())}
+    monkeypatch.setattr("snugfit.tasks.task_files.load_hub_split", lambda *_: [row])
+    with pytest.raises(InputError, match="row 1 has `repository`"):
+        load_tasks("someone/tasks")
 
 
 def test_a_gap_is_run_between_its_prompt_and_suffix():

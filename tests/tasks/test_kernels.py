@@ -4,7 +4,7 @@ import pytest
 from tiny import write_jsonl
 
 from snugfit.tasks.grading import Grader
-from snugfit.tasks.sandbox import gpu_devices
+from snugfit.tasks.isolation import gpu_devices
 from snugfit.tasks.task_files import load_tasks
 
 pytestmark = [

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -18,7 +18,13 @@ RecipeWords = Annotated[
     list[str] | None,
     typer.Argument(metavar="[RECIPE] [key=value]...", help="A recipe file, and overrides of its keys."),
 ]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")]
+TrustRemoteCode = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Let code that comes with the model or tasks run unisolated."),
+]
+SandboxOption = Annotated[
+    Literal["auto", "none"], typer.Option(help="With none, generated code runs with your files, keys and network.")
+]
 
 
 def split_words(words: list[str] | None) -> tuple[Path | None, list[str]]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result, TrustRemoteCode
+from snugfit.cli.arguments import JsonFlag, Result, SandboxOption, TrustRemoteCode
 from snugfit.cli.generate import MODEL_HELP, BaseUrl, System, TopP
 
 
@@ -31,6 +31,7 @@ def collect(
     base_url: BaseUrl = None,
     batch_size: Annotated[int | None, typer.Option(help="How many answers to sample at once, as in `eval`.")] = None,
     trust_remote_code: TrustRemoteCode = False,
+    sandbox: SandboxOption = "auto",
     as_json: JsonFlag = False,
 ) -> Result:
     """Keep a model's passing answers, as chat rows to train on."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result, TrustRemoteCode
+from snugfit.cli.arguments import JsonFlag, Result, SandboxOption, TrustRemoteCode
 from snugfit.cli.generate import MODEL_HELP, BaseUrl, MaxNewTokens, Raw, System, TopP
 from snugfit.console import note, warn
 from snugfit.errors import SnugfitError
@@ -44,6 +44,7 @@ def evaluate(
         int | None, typer.Option(help="How many answers to sample at once. By default 32, or 4 from a server.")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
+    sandbox: SandboxOption = "auto",
     as_json: JsonFlag = False,
 ) -> Result:
     """Score a model by running the code that it writes."""

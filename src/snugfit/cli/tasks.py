@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result
+from snugfit.cli.arguments import JsonFlag, Result, SandboxOption
+from snugfit.tasks.trust import Trust
 
 _KIND_HELP = "Gaps that are compared as text, or bodies of Python functions that the project's tests judge."
 
@@ -22,11 +23,14 @@ def tasks(
     ] = None,
     context: Annotated[int, typer.Option(min=100, help="About how many characters to show around a gap.")] = 3000,
     seed: Annotated[int, typer.Option(help="The random seed for choosing the tasks.")] = 0,
+    sandbox: SandboxOption = "auto",
     as_json: JsonFlag = False,
 ) -> Result:
     """Make tasks from your own code, to score a model on."""
     from snugfit.evaluating.repository_tasks import write_tasks
 
-    made = write_tasks(repository, out, kind=kind, run=run, count=count, context=context, seed=seed)
+    made = write_tasks(
+        repository, out, kind=kind, run=run, count=count, context=context, seed=seed, trust=Trust(sandbox)
+    )
     print(f"Wrote {made} {kind} tasks to {out}.")
     return {"tasks": made, "kind": kind, "out": str(out)}

@@ -24,6 +24,7 @@ from snugfit.signals import interrupted_by
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.task import Exact, Task
 from snugfit.tasks.task_files import id_text, load_tasks, name_of, task_from, task_rows
+from snugfit.tasks.trust import SandboxChoice, Trust
 
 _MAX_NEW_TOKENS = 4096  # Reasoning is long.
 
@@ -60,6 +61,7 @@ def collect(
     base_url: str | None = None,
     batch_size: int | None = None,
     trust_remote_code: bool = False,
+    sandbox: SandboxChoice = "auto",
 ) -> Collected:
     """Write the answers to `tasks` that pass their checks to the file `out`, as chat rows to train on.
 
@@ -77,9 +79,9 @@ def collect(
     destination = Path(out).expanduser()
     _check_destination(destination, inputs=[tasks, samples])
     every_task = _read_tasks(tasks, keep_all)
-    chosen = every_task[:limit]
+    chosen, trust = every_task[:limit], Trust(sandbox, trust_remote_code)
     if not keep_all:
-        check_gradable(chosen)
+        check_gradable(chosen, trust)
 
     source: Iterable[TaskAnswer]
     if model:
@@ -97,7 +99,7 @@ def collect(
         source = [answer for answer in read_answers(file, every_task) if answer.task_id in ids]
         total = len(source)
     with interrupted_by([signal.SIGTERM]):
-        verdicts = _without_grading(source, total) if keep_all else _graded(source, total, chosen, timeout)
+        verdicts = _without_grading(source, total) if keep_all else _graded(source, total, chosen, timeout, trust)
 
     dropped: Counter[str] = Counter()
     rows = list(_rows(chosen, verdicts, prompting, system, dropped))
@@ -174,11 +176,11 @@ def _task_or_prompt(row: dict[str, Any], place: str, number: int) -> Task:
 
 
 def _graded(
-    answers: Iterable[TaskAnswer], total: int, tasks: Sequence[Task], timeout: float | None
+    answers: Iterable[TaskAnswer], total: int, tasks: Sequence[Task], timeout: float | None, trust: Trust
 ) -> list[tuple[TaskAnswer, str]]:
     """Grade the answers as they arrive, and pair each with its verdict's status, such as "passed" or "failed"."""
     seen: dict[tuple[str, int], TaskAnswer] = {}
-    with Grader(timeout) as grader:
+    with Grader(timeout, trust) as grader:
         results = grade_all(grader, tasks, (seen.setdefault((one.task_id, one.sample), one) for one in answers), total)
     return [(seen[result.task_id, result.sample], result.status) for result in results]
 

@@ -7,17 +7,29 @@ from snugfit.data.rendering import Renderer
 from snugfit.errors import InputError
 from snugfit.evaluating.answers import Prompting, grade_all, sample_answers
 from snugfit.evaluating.scores import pass_rates, tallies_of
+from snugfit.recipe import Recipe
 from snugfit.recipe.schema import Eval
 from snugfit.sampling.sampler import BatchSampler, Prompt, SamplingSettings
 from snugfit.tasks.grading import Grader, check_gradable
+from snugfit.tasks.sandbox import Sandbox
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of
+from snugfit.tasks.trust import NO_TRUST, Trust
 
 
-def check_tasks(settings: Eval) -> None:
+def check_can_grade(recipe: Recipe) -> None:
+    """Refuse a run whose generated code cannot be isolated here, or whose `eval.tasks` cannot be graded."""
+    trust = Trust.of(recipe)
+    if recipe.objective.rows_are_tasks or "python" in recipe.objective.tools:
+        Sandbox(trust).require()
+    check_tasks(recipe.eval, trust)
+
+
+def check_tasks(settings: Eval, trust: Trust = NO_TRUST) -> None:
     """Load the task files now, so that a bad one fails before training, and a later edit cannot stop the run."""
     _tasks_by_name.cache_clear()
-    _tasks_by_name(settings)
+    for tasks in _tasks_by_name(settings).values():
+        check_gradable(tasks, trust)
 
 
 def score_model(
@@ -27,6 +39,7 @@ def score_model(
     samples_folder: Path,
     step: int,
     system: str | None = None,
+    trust: Trust = NO_TRUST,
 ) -> dict[str, float]:
     """Score the model on each task file in the recipe's `eval.tasks`, and return pass@1 by the file's name.
 
@@ -38,7 +51,7 @@ def score_model(
         samples_folder.mkdir(parents=True, exist_ok=True)
         file = samples_folder / f"{name}-step-{step}.jsonl"
         file.unlink(missing_ok=True)  # An earlier attempt at this step may have had other weights.
-        with Grader() as grader:
+        with Grader(trust=trust) as grader:
             results = grade_all(grader, tasks, sample_answers(lambda: sampler, tasks, prompting, file), len(tasks))
         # When nothing could be graded there is a warning and no score, which is no reason to end the training.
         if any(result.status != "grader_error" for result in results):
@@ -65,5 +78,4 @@ def _tasks_by_name(settings: Eval) -> dict[str, list[Task]]:
         if (name := name_of(source)) in loaded:
             raise InputError(f"Two files in `eval.tasks` are named {name}, so their scores would mix. Rename one.")
         loaded[name] = load_tasks(source)[: settings.limit]
-        check_gradable(loaded[name])
     return loaded

@@ -30,6 +30,7 @@ from snugfit.signals import interrupted_by
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of
+from snugfit.tasks.trust import SandboxChoice, Trust
 
 Location = str | os.PathLike[str]
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".py"}
@@ -55,6 +56,7 @@ def evaluate(
     base_url: str | None = None,
     batch_size: int | None = None,
     trust_remote_code: bool = False,
+    sandbox: SandboxChoice = "auto",
 ) -> Evaluation:
     """Score `model`, or the answers in the file `samples`, on `tasks`. The options are those of `snugfit eval`.
 
@@ -79,7 +81,8 @@ def evaluate(
     own_file = Path(samples).expanduser() if samples else None
     given = {file: read_answers(file, every_task) for file in (own_file, against_file) if file}
     chosen = _answered_in_all(every_task, list(given.values()))[:limit]
-    check_gradable(chosen)
+    trust = Trust(sandbox, trust_remote_code)
+    check_gradable(chosen, trust)
     connect = partial(Client, system=system, batch_size=batch_size, trust_remote_code=trust_remote_code)
     clients = [
         connect(one, base_url=base_url if is_served(one) else None, chat_template_kwargs=kwargs if is_second else None)
@@ -98,7 +101,7 @@ def evaluate(
     step, weights_id = (source.step, source.weights_id) if source else (None, None)
 
     sides = []
-    with interrupted_by([signal.SIGTERM]), Grader(timeout) as grader:
+    with interrupted_by([signal.SIGTERM]), Grader(timeout, trust) as grader:
         for file in [own_file, against_file] if against else [own_file]:
             if file:
                 ids = {task.task_id for task in chosen}

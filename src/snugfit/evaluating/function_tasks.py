@@ -29,6 +29,7 @@ from snugfit.tasks.outcomes import printed, sandbox_failure
 from snugfit.tasks.python_source import statements_of
 from snugfit.tasks.sandbox import MIB, Sandbox
 from snugfit.tasks.task_files import task_from
+from snugfit.tasks.trust import Trust
 from snugfit.tasks.vetting import vet
 
 # A project's own options often ask for plugins, such as coverage, that are slow or not installed.
@@ -42,15 +43,17 @@ Function = tuple[str, int]  # a file's name, and the first line of a function in
 
 
 def function_rows(
-    repository: Path, names: list[str], out: Path, count: int, context: int, seed: int
+    repository: Path, names: list[str], out: Path, count: int, context: int, seed: int, trust: Trust
 ) -> list[dict[str, Any]]:
     """Return up to `count` tasks that each ask for the body of a function in the files `names`.
 
     A copy of `repository` is saved beside the task file `out`, and the tasks' tests run in that copy.
     """
+    sandbox = Sandbox(trust)
+    sandbox.require()
     copy = _save_copy(repository, out)
     pytest = f"PYTHONPATH=src {_PYTEST}" if (copy / "src").is_dir() else _PYTEST
-    with closing(Sandbox()) as sandbox:
+    with closing(sandbox):
         covering = _covering_tests(sandbox, copy, pytest)
         candidates = [
             row | {"command": f"{pytest} -x {shlex.join(tests)}", "repository": copy.name}

@@ -9,15 +9,24 @@ from snugfit.data.repository import source_files
 from snugfit.errors import InputError
 from snugfit.evaluating.completion_tasks import completion_rows, language_of
 from snugfit.evaluating.function_tasks import function_rows
-from snugfit.files import read_text, write_text
+from snugfit.files import claim_output, read_text, write_text
 from snugfit.runs import RunFolder, read_json_object
+from snugfit.tasks.trust import Trust
 from snugfit.text import did_you_mean
 
 DEFAULT_COUNTS = {"completion": 500, "function": 100}
 
 
 def write_tasks(
-    repository: Path, out: Path, *, kind: str, run: Path | None, count: int | None, context: int, seed: int
+    repository: Path,
+    out: Path,
+    *,
+    kind: str,
+    run: Path | None,
+    count: int | None,
+    context: int,
+    seed: int,
+    trust: Trust,
 ) -> int:
     """Make tasks from the source code in `repository`, write them to `out`, and return how many there are.
 
@@ -27,43 +36,33 @@ def write_tasks(
     if not repository.expanduser().is_dir():
         raise InputError(f"There is no folder {repository}.{did_you_mean(repository)} Give the root of a source tree.")
     repository, out = repository.expanduser().resolve(), out.expanduser().resolve()
-    _check_destination(out)
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out a file, such as tasks.jsonl.")
+    with claim_output(out, remedy="Choose another --out, or delete the file."):
+        names = _source_names(repository, run)
+        count = count or DEFAULT_COUNTS[kind]
+        if kind == "function":
+            rows = function_rows(repository, names, out, count, context, seed, trust)
+        else:
+            texts = {name: read_text(repository / name).replace("\r\n", "\n") for name in names}
+            rows = completion_rows(texts, count, context, seed)
+        if not rows:
+            lack = "no function that a passing test depends on" if kind == "function" else "no code to cut a gap into"
+            remedy = "Hold out more files with `data.split`." if run else "Name another folder."
+            files = "held-out source files" if run else "source files"
+            raise InputError(f"The {len(names)} {files} of {repository} have {lack}. {remedy}")
+        write_text(out, "".join(json.dumps(row) + "\n" for row in rows))
+    return len(rows)
+
+
+def _source_names(repository: Path, run: Path | None) -> list[str]:
+    """Return the files of `repository` to make tasks from: all its source files, or those that `run` held out."""
     report = DataReport()
     names = [path.relative_to(repository).as_posix() for path in source_files(repository, report)]
     names = [name for name in names if language_of(name)]
     for warning in report.warnings():
         warn(warning)
-    if run:
-        names = _held_out(names, repository, RunFolder(run.expanduser()))
-    out.parent.mkdir(parents=True, exist_ok=True)
-
-    count = count or DEFAULT_COUNTS[kind]
-    if kind == "function":
-        rows = function_rows(repository, names, out, count, context, seed)
-    else:
-        texts = {name: read_text(repository / name).replace("\r\n", "\n") for name in names}
-        rows = completion_rows(texts, count, context, seed)
-    if not rows:
-        lack = "no function that a passing test depends on" if kind == "function" else "no code to cut a gap into"
-        remedy = "Hold out more files with `data.split`." if run else "Name another folder."
-        raise InputError(
-            f"The {len(names)} {'held-out ' * bool(run)}source files of {repository} have {lack}. {remedy}"
-        )
-    write_text(out, "".join(json.dumps(row) + "\n" for row in rows))
-    return len(rows)
-
-
-def _check_destination(out: Path) -> None:
-    """Raise an `InputError` unless the file `out` is new, empty, or was written by `snugfit tasks`."""
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give --out a file, such as tasks.jsonl.")
-    if out.is_file() and out.stat().st_size:
-        with out.open("rb") as file:
-            first_row = file.readline(2**20)
-        if not (first_row.startswith(b'{"task_id": ') and b'"suffix": ' in first_row):
-            raise InputError(
-                f"{out} exists, and was not made by `snugfit tasks`, so it is left alone. Choose another --out."
-            )
+    return _held_out(names, repository, RunFolder(run.expanduser())) if run else names
 
 
 def _held_out(names: list[str], repository: Path, run: RunFolder) -> list[str]:

@@ -20,6 +20,7 @@ from snugfit.sampling.tool_calls import Call, read_calls
 from snugfit.tasks.grading import Grader, tests_check
 from snugfit.tasks.rewards import TotalScore, WeightedRewards
 from snugfit.tasks.tools import Toolbox
+from snugfit.tasks.trust import Trust
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class Rollouts:
         self.begin(0)
         self._sampler, self._settings, self._seed, self.spread = sampler, recipe.objective, recipe.seed, spread
         self._toolbox = Toolbox(recipe.objective.tools)
-        self._held = ExitStack()
+        self._trust, self._held = Trust.of(recipe), ExitStack()
         # This is called while a check or a tool is awaited. It may raise an exception to abandon the step.
         self.while_waiting: Callable[[], None] = lambda: None
 
@@ -89,7 +90,7 @@ class Rollouts:
         settings, self._pool = self._settings, ThreadPoolExecutor(_THREADS)
         self._held.callback(self._pool.shutdown, wait=False, cancel_futures=True)
         runs_code = settings.rows_are_tasks or "python" in settings.tools
-        self._grader = self._held.enter_context(Grader()) if runs_code else None
+        self._grader = self._held.enter_context(Grader(trust=self._trust)) if runs_code else None
         tests = tests_check(self._grader, can_infill=self.renderer.can_infill) if self._grader else None
         self._check = WeightedRewards(settings, self._pool, tests)
         return self

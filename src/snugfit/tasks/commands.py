@@ -15,11 +15,13 @@ from pathlib import Path, PurePosixPath
 from snugfit.errors import InputError
 from snugfit.tasks.compiling import BUILD_LIMITS, GO_VARIABLES, MAY_EXIT_WITH_0, write_files
 from snugfit.tasks.inside.cheating import REPORTS, misuse_of_test_library
+from snugfit.tasks.isolation import INSIDE, Access
 from snugfit.tasks.languages import LANGUAGES, code_only
 from snugfit.tasks.outcomes import describe_exit, printed, sandbox_failure
-from snugfit.tasks.sandbox import INSIDE, MIB, Access, Limits, Outcome, Sandbox
+from snugfit.tasks.sandbox import MIB, Limits, Outcome, Sandbox
 from snugfit.tasks.task import Command, Task, Verdict
 from snugfit.tasks.toolchains import Toolchain, toolchain_of
+from snugfit.tasks.trust import Trust
 
 COMMAND_LIMITS = Limits(seconds=60, memory=4096 * MIB, processes=128, output=64 * MIB)
 TEST_FILE = re.compile(
@@ -45,7 +47,7 @@ def run_command(sandbox: Sandbox, task: Task, command: Command, answer: str, lim
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         if command.repository:
-            shutil.copytree(command.repository, folder, dirs_exist_ok=True)
+            _copy_repository(Path(command.repository).resolve(), folder)
         write_files(folder, task.files)
         if command.answer_file:
             added, lines = answer, {command.answer_file: _write_answer(folder, command.answer_file, task, answer)}
@@ -92,6 +94,16 @@ def run_among(
     watched = re.sub(r"\bPYTHONPATH=", 'PYTHONPATH="$PYTHONPATH":', line)
     job = {"kind": "command", "command": f"exec {REPORTS}>&2; {watched}", "variables": variables}
     return sandbox.run(job, limits, access=Access(_toolchain(line, language), copy=str(folder)))
+
+
+def _copy_repository(repository: Path, folder: Path) -> None:
+    """Copy a task's repository into `folder`. A link that leads out of it could name any file, and is left out."""
+
+    def leading_outside(parent: str, names: list[str]) -> list[str]:
+        targets = {name: Path(os.path.realpath(Path(parent, name))) for name in names}
+        return [name for name, target in targets.items() if not (target.is_relative_to(repository) and target.exists())]
+
+    shutil.copytree(repository, folder, ignore=leading_outside, dirs_exist_ok=True)
 
 
 def _write_answer(folder: Path, name: str, task: Task, answer: str) -> tuple[int, int]:
@@ -203,21 +215,21 @@ def _programs_in(line: str) -> list[str]:
 
 
 @cache
-def check_programs(programs: tuple[str, ...], search_path: str | None) -> None:
+def check_programs(programs: tuple[str, ...], search_path: str | None, trust: Trust) -> None:
     """Raise an `InputError` if the sandbox cannot find one of the programs."""
     script = "".join(f"command -v {name} >/dev/null || echo {name}\n" for name in programs)
     job = {"kind": "command", "command": script}
-    if missing := Sandbox().run(job, Limits(), access=Access(_toolchain(";".join(programs), ""))).stdout.split():
+    if missing := Sandbox(trust).run(job, Limits(), access=Access(_toolchain(";".join(programs), ""))).stdout.split():
         raise InputError(
             f"A task's `command` needs `{missing[0]}`, which is not on the PATH. Install it, or add its folder."
         )
 
 
-def check_command(command: Command) -> None:
+def check_command(command: Command, trust: Trust) -> None:
     """Raise an `InputError` if a task's shell command needs a program or a repository folder that is missing."""
     if command.repository and not Path(command.repository).is_dir():
         raise InputError(
             f"A task's `repository` is {command.repository}, which is not a folder. Keep it beside the task file."
         )
     programs = [*_programs_in(command.line), *([] if command.answer_file else ["git"])]
-    check_programs(tuple(dict.fromkeys(programs)), os.environ.get("PATH"))
+    check_programs(tuple(dict.fromkeys(programs)), os.environ.get("PATH"), trust)

@@ -13,12 +13,14 @@ from pathlib import Path
 
 from snugfit.errors import InputError
 from snugfit.files.writing import cache_folder
+from snugfit.tasks.isolation import Access
 from snugfit.tasks.languages import LANGUAGES, Language, code_only
 from snugfit.tasks.outcomes import DOES_NOT_COMPILE, describe_exit, printed, sandbox_failure
 from snugfit.tasks.programs import main_class, with_tests
-from snugfit.tasks.sandbox import MIB, Access, Limits, Outcome, Sandbox
+from snugfit.tasks.sandbox import MIB, Limits, Outcome, Sandbox
 from snugfit.tasks.task import Task, Verdict
 from snugfit.tasks.toolchains import toolchain_of
+from snugfit.tasks.trust import Trust
 
 BUILD_LIMITS = Limits(seconds=120, memory=4096 * MIB, processes=128, output=256 * MIB)
 # This matches a call that ends the process, unless its status is plainly not 0. A message, which `code_only`
@@ -102,14 +104,14 @@ def run_with_tests(sandbox: Sandbox, task: Task, tests: str, answer: str, limits
 
 
 @cache
-def check_toolchain(name: str, search_path: str | None) -> None:
+def check_toolchain(name: str, search_path: str | None, trust: Trust) -> None:
     """Raise an `InputError` unless the sandbox can build and run a program in the language called `name`."""
     language = LANGUAGES[name]
     if missing := [program for program in language.programs if not shutil.which(program, path=search_path)]:
         raise InputError(
             f"Tasks in {name} need `{missing[0]}`, which is not on the PATH. Install it, or add its folder."
         )
-    with built(Sandbox(), language.smallest, language, {}) as program:
+    with built(Sandbox(trust), language.smallest, language, {}) as program:
         outcome = None if program.failure else program.run(BUILD_LIMITS)
     if outcome is None or outcome.exit_code != 0:
         cause = printed(outcome, 600) if outcome else program.failure and program.failure.feedback[:600]

@@ -5,6 +5,7 @@ Without a time limit, a call runs in a thread of the trainer's process. Python c
 """
 
 import faulthandler
+import inspect
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from snugfit.console import guarded_streams, printable, warn
 from snugfit.errors import InputError
@@ -39,12 +40,25 @@ class CallOutcome:
     timed_out: bool = False
 
 
+class CalledFunction(Protocol):
+    """A function that snugfit calls with keyword arguments, wherever it runs."""
+
+    @property
+    def signature(self) -> inspect.Signature: ...
+
+    def __call__(self, arguments: dict[str, Any]) -> CallOutcome: ...
+
+
 @dataclass(frozen=True)
 class UserFunction:
     """A user's reward function or tool. `function` is the callable that was loaded from `location` (file.py:name)."""
 
     location: str
     function: Callable[..., Any]
+
+    @property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
 
     def __call__(self, arguments: dict[str, Any]) -> CallOutcome:
         supervisor = CallSupervisor.active

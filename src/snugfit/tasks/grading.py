@@ -11,32 +11,43 @@ from typing import Any, Self
 
 from snugfit.console import warn
 from snugfit.errors import InputError
-from snugfit.tasks.commands import check_command
+from snugfit.tasks.check_functions import check_function
+from snugfit.tasks.commands import COMMAND_LIMITS, check_command
 from snugfit.tasks.compiling import check_toolchain
 from snugfit.tasks.extraction import extract_code
 from snugfit.tasks.gaps import cut_to_gap
 from snugfit.tasks.judging import Judge, kind_of, user_question
 from snugfit.tasks.languages import LANGUAGES
 from snugfit.tasks.outcomes import describe_exit, sandbox_failure
-from snugfit.tasks.rewards import Check, RewardFunction, Score
+from snugfit.tasks.rewards import Check, Score
 from snugfit.tasks.sandbox import Limits, Sandbox
-from snugfit.tasks.task import MOST_FEEDBACK, Command, Kernel, ProgramTests, Stdio, Task, UserCheck, Verdict
+from snugfit.tasks.task import MOST_FEEDBACK, Command, Exact, Kernel, ProgramTests, Stdio, Task, UserCheck, Verdict
 from snugfit.tasks.task_files import task_from
+from snugfit.tasks.trust import NO_TRUST, Trust
 from snugfit.tasks.vetting import Vetted, vet
 from snugfit.text import without_surrogates
 
 
-def check_gradable(tasks: Iterable[Task]) -> None:
-    """Raise an `InputError` if grading the tasks needs a library, a program or a file that is missing."""
+def check_gradable(tasks: Iterable[Task], trust: Trust = NO_TRUST) -> None:
+    """Raise an `InputError` if this machine cannot grade the tasks, for lack of isolation or of anything they need."""
+    sandbox = Sandbox(trust)
     for task in tasks:
-        if isinstance(task.check, Kernel) and importlib.util.find_spec("triton") is None:
-            raise InputError("Kernel tasks need triton, which is not installed. Run: pip install triton")
-        if isinstance(task.check, ProgramTests | Stdio) and task.language in LANGUAGES:
-            check_toolchain(task.language, os.environ.get("PATH"))
-        elif isinstance(task.check, Command):
-            check_command(task.check)
-        elif isinstance(task.check, UserCheck):
-            RewardFunction(task.check.location, "check").arguments("", "", user_question(task, task.check))
+        if not (isinstance(task.check, Exact) or (isinstance(task.check, UserCheck) and trust.remote_code)):
+            sandbox.require()
+        check_needs(task, trust)
+
+
+def check_needs(task: Task, trust: Trust) -> None:
+    """Raise an `InputError` if grading `task` needs a library, a program or a file that is missing."""
+    if isinstance(task.check, Kernel) and importlib.util.find_spec("triton") is None:
+        raise InputError("Kernel tasks need triton, which is not installed. Run: pip install triton")
+    if isinstance(task.check, ProgramTests | Stdio) and task.language in LANGUAGES:
+        check_toolchain(task.language, os.environ.get("PATH"), trust)
+    elif isinstance(task.check, Command):
+        check_command(task.check, trust)
+    elif isinstance(task.check, UserCheck):
+        function = check_function(task.check.location, Sandbox(trust), COMMAND_LIMITS)
+        function.arguments("", "", user_question(task, task.check))
 
 
 class Grader:
@@ -45,8 +56,8 @@ class Grader:
     Use it in a `with` statement, which stops any unfinished grading when it ends.
     """
 
-    def __init__(self, timeout: float | None = None) -> None:
-        self._sandbox = Sandbox()
+    def __init__(self, timeout: float | None = None, trust: Trust = NO_TRUST) -> None:
+        self._sandbox = Sandbox(trust)
         self._judge = Judge(self._sandbox, timeout)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._pool = ThreadPoolExecutor(min(cores, 16))

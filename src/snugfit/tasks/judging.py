@@ -11,13 +11,14 @@ from rapidfuzz.distance import Levenshtein
 
 from snugfit.console import warn
 from snugfit.errors import InputError
+from snugfit.tasks.check_functions import check_function
 from snugfit.tasks.commands import COMMAND_LIMITS, run_command
 from snugfit.tasks.compiling import built, run_with_tests
+from snugfit.tasks.isolation import Access, gpu_devices
 from snugfit.tasks.languages import LANGUAGES, code_only
 from snugfit.tasks.outcomes import clip, describe_exit, lines_of, reported_verdict, sandbox_failure
 from snugfit.tasks.programs import whole_program
-from snugfit.tasks.rewards import RewardFunction
-from snugfit.tasks.sandbox import MIB, Access, Limits, Outcome, Sandbox, gpu_devices
+from snugfit.tasks.sandbox import MIB, Limits, Outcome, Sandbox
 from snugfit.tasks.task import Command, Exact, Kernel, Kind, ProgramTests, Query, Stdio, Task, Tests, UserCheck, Verdict
 
 _FAILURES_SHOWN = 2
@@ -124,10 +125,11 @@ class Judge:
         that is at least 1.
         """
         reminder = threading.Timer(60, warn, [f"{check.location} has been judging task {task.task_id} for a minute."])
-        with self._user_turn:  # The user's code may not be safe in several threads.
+        with self._user_turn if self._sandbox.trust.remote_code else nullcontext():  # It may not be thread-safe.
             reminder.start()
             try:
-                score, feedback = RewardFunction(check.location, "check")(answer, answer, user_question(task, check))
+                function = check_function(check.location, self._sandbox, self.limits(COMMAND_LIMITS))
+                score, feedback = function(answer, answer, user_question(task, check))
             except InputError as error:
                 return Verdict("error", str(error))
             finally:

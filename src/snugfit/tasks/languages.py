@@ -180,7 +180,7 @@ _ROWS = (
         programs=("javac", "java"),
         file="Main.java",
         build="javac -J-XX:+UseSerialGC -J-XX:TieredStopAtLevel=1 -nowarn -encoding UTF-8 -cp . -d . Main.java",
-        run="java -ea -XX:+UseSerialGC -XX:-UsePerfData -Xmx1g -Xss64m $MAIN_CLASS",
+        run='java -ea -XX:+UseSerialGC -XX:-UsePerfData -Xmx1g -Xss64m -Djava.io.tmpdir="$TMPDIR" $MAIN_CLASS',
         smallest="class Main { public static void main(String[] words) {} }",
         main=r"\b(public\s+)?static\s+void\s+main\s*\([^)]*\)[^{]*\{",
         witness="public static void main(String[] words) throws Throwable {"

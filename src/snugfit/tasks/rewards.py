@@ -1,7 +1,6 @@
 """Score an answer with the user's own functions, and add up several rewards by their weights."""
 
 import copy
-import inspect
 import math
 import numbers
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 from snugfit.errors import InputError
 from snugfit.files.python_functions import shown_name
 from snugfit.recipe.schema import ObjectiveKeys
-from snugfit.tasks.function_calls import UserFunction
+from snugfit.tasks.function_calls import CalledFunction, UserFunction
 from snugfit.tasks.task import MOST_FEEDBACK
 from snugfit.tasks.user_functions import load_function
 from snugfit.text import without_surrogates
@@ -74,13 +73,14 @@ class RewardFunction:
     """Calls the user's reward function with the arguments that its parameters ask for by name.
 
     These may be `completion`, `response`, `prompt`, `messages`, `row`, or any column of the row. A function that takes
-    `completions` was written for TRL, and is given each answer as a batch of one.
+    `completions` was written for TRL, and is given each answer as a batch of one. Unless `function` is given, it is
+    imported from `location` into this process.
     """
 
-    def __init__(self, location: str, key: str = "objective.reward") -> None:
-        self._location, self._function = location, load_function(location, key)
+    def __init__(self, location: str, key: str = "objective.reward", function: CalledFunction | None = None) -> None:
+        self._function = function or UserFunction(location, load_function(location, key))
         self._name = shown_name(location)
-        parameters = inspect.signature(self._function).parameters.values()
+        parameters = self._function.signature.parameters.values()
         self._takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
         named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
         self._names = {one.name for one in named}
@@ -118,7 +118,7 @@ class RewardFunction:
 
     def in_time(self, answer: str, response: str, question: dict[str, Any]) -> Score | None:
         """Return the function's score, or None if the call was ended by `objective.function_timeout`."""
-        outcome = UserFunction(self._location, self._function)(self.arguments(answer, response, question))
+        outcome = self._function(self.arguments(answer, response, question))
         if outcome.timed_out:
             return None
         if cause := outcome.error_with_line or outcome.error:

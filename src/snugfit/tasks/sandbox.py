@@ -1,11 +1,10 @@
-"""Run a model's code in bubblewrap where that works, and otherwise in a subprocess with the same limits."""
+"""Run a model's code in the best isolation that works on this machine, within limits on what it may use."""
 
 import json
 import os
 import secrets
 import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -13,27 +12,22 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
-from snugfit.console import warn
 from snugfit.errors import InputError
-from snugfit.tasks.toolchains import Toolchain
+from snugfit.tasks.isolation import INSIDE, Access, Isolation, candidates, package_folders
+from snugfit.tasks.trust import NO_TRUST, Trust
 
 MIB = 2**20
-INSIDE = Path(__file__).resolve().parent / "inside"
 _PYTHON = os.path.realpath(sys.executable)
-_SCRATCH = "/scratch"
-_SCRATCH_BYTES = 256 * MIB
 _STARTUP_SECONDS = 300
 _POLL_SECONDS = 0.05
-_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"]
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
-_SEAL = ["--remount-ro", "/dev", "--remount-ro", "/"]
 _INHERITED = ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
 
 
@@ -45,17 +39,6 @@ class Limits:
     memory: int = 2048 * MIB
     processes: int = 32
     output: int = 16 * MIB  # for each stream and each file
-
-
-@dataclass(frozen=True)
-class Access:
-    """The folders and devices that one sandboxed program may use, besides Python, the system and its working folder."""
-
-    toolchain: Toolchain = field(default_factory=Toolchain)
-    copy: str | None = None  # a folder that is copied into the scratch folder
-    workspace: str | None = None  # a folder to use as the scratch folder, so that what is written there lasts
-    writable: tuple[str, ...] = ()
-    gpu: bool = False
 
 
 @dataclass
@@ -70,22 +53,37 @@ class Outcome:
     stderr: str = ""
 
 
-def gpu_devices() -> list[str]:
-    return [str(path) for pattern in ("nvidia*", "dxg") for path in Path("/dev").glob(pattern)]
-
-
 class Sandbox:
-    """A sandbox runs programs in isolated processes. Several threads may use it at once."""
+    """A sandbox runs programs in isolated processes. Several threads may use it at once.
 
-    def __init__(self) -> None:
-        if os.name != "posix":
-            raise InputError("Running generated code needs Linux or macOS. On Windows, use WSL.")
-        self._bubblewrap = _working_bubblewrap(shutil.which("bwrap"))
+    `isolation` forces one way of isolating. Otherwise the best one that works is found when it is first needed.
+    """
+
+    def __init__(self, trust: Trust = NO_TRUST, isolation: Isolation | None = None) -> None:
+        self.trust = trust
+        self._given = isolation or (Isolation() if trust.sandbox == "none" else None)
+        self._bubblewrap = shutil.which("bwrap")
         self._closed = threading.Event()
 
     @property
     def isolation(self) -> str:
-        return "bubblewrap" if self._bubblewrap else "subprocess"
+        """The name of the way in which programs are isolated, or "unavailable" if none may be run."""
+        try:
+            return self.require().name
+        except InputError:
+            return "unavailable"
+
+    def require(self) -> Isolation:
+        """Return the way in which programs are isolated. If there is none, raise an `InputError` with the remedies."""
+        if os.name != "posix":
+            raise InputError("Running generated code needs Linux or macOS. On Windows, use WSL.")
+        if isinstance(found := self._given or _working_isolation(self._bubblewrap), Isolation):
+            return found
+        remedy = "" if sys.platform == "darwin" else "Install bubblewrap (apt install bubblewrap), or use Linux 5.13+. "
+        raise InputError(
+            f"Generated code cannot be isolated on this machine, so it is not run.\n{found}\n{remedy}To run it with "
+            "your files, keys and network, pass `--sandbox none`, or `sandbox=none` for a recipe."
+        )
 
     def close(self) -> None:
         """Stop any programs that other threads are still running in this sandbox."""
@@ -97,21 +95,19 @@ class Sandbox:
         `job` tells inside/harness.py what to run, such as a shell command or an answer with its tests. When this
         returns, every process that the job started has ended.
         """
-        access = access or Access()
+        access, isolation = access or Access(), self.require()
         with ExitStack() as stack:
             # Unlike pipes, files never block, and the limit on file size bounds the output.
             streams: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
             streams[0].write(stdin.encode(errors="replace"))
             streams[0].seek(0)
             channel, far_end = map(stack.enter_context, socket.socketpair())
-            if self._bubblewrap:
-                scratch, prefix = _SCRATCH, [*self._bubblewrap, *_mounts(access), *_SEAL]
-            elif access.workspace:
-                scratch, prefix = access.workspace, []
-            else:
-                scratch, prefix = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), []
+            scratch = isolation.own_scratch or os.path.realpath(
+                access.workspace or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            )
+            harness = [_PYTHON, "-SPB", str(INSIDE / "harness.py"), job["kind"], str(far_end.fileno())]
             process = subprocess.Popen(
-                [*prefix, _PYTHON, "-SPB", str(INSIDE / "harness.py"), job["kind"], str(far_end.fileno())],
+                [*isolation.command(access), *harness],
                 stdin=streams[0],
                 stdout=streams[1],
                 stderr=streams[2],
@@ -121,11 +117,11 @@ class Sandbox:
             )
             try:
                 far_end.close()
-                settings: dict[str, Any] = {"scratch": scratch, "packages": _package_folders(), "limits": vars(limits)}
-                settings |= {"gpu": access.gpu, "copy": access.copy}
+                settings: dict[str, Any] = {"scratch": scratch, "packages": package_folders(), "limits": vars(limits)}
+                settings |= {"gpu": access.gpu, "copy": access.copy, "confinement": isolation.confinement(access)}
                 outcome = self._watch(process.pid, channel, job | settings, limits, streams[1:])
             finally:
-                _kill_job(process, ends_itself=bool(self._bubblewrap))
+                _kill_job(process, ends_itself=bool(isolation.own_scratch))
             if _overflowed(streams[1:], limits):
                 outcome.exceeded = "output"
             outcome.stdout, outcome.stderr = map(_text_of, streams[1:])
@@ -249,54 +245,18 @@ def _environment(scratch: str, tool_folders: tuple[str, ...] = ()) -> dict[str, 
     } | {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
-def _package_folders() -> list[str]:
-    return [folder for folder in sys.path if folder in {*site.getsitepackages(), site.getusersitepackages()}]
-
-
-def _mounts(access: Access) -> list[str]:
-    """Return bubblewrap's command-line options for mounting the folders and devices that `access` allows."""
-    shown = [*access.toolchain.shown, *filter(None, [access.copy]), *(["/sys"] if access.gpu else [])]
-    mounts = [("--ro-bind", path, path) for path in _outermost([*_SYSTEM, *shown]) if path not in _SYSTEM]
-    mounts += [("--bind", path, path) for path in access.writable]
-    mounts += [("--bind", access.workspace, _SCRATCH)] if access.workspace else []
-    mounts += [("--dev-bind", device, device) for device in gpu_devices()] if access.gpu else []
-    return [word for mount in mounts for word in mount]
-
-
-def _outermost(paths: list[str]) -> list[str]:
-    """Return `paths` without those that lie inside a folder which comes earlier in the list."""
-    kept: list[str] = []
-    for path in paths:
-        if not any(Path(path).is_relative_to(parent) for parent in kept):
-            kept.append(path)
-    return kept
-
-
 @cache
-def _working_bubblewrap(program: str | None) -> tuple[str, ...]:
-    """Return the command prefix that runs a program in the bubblewrap sandbox, whose executable is `program`.
-
-    If bubblewrap is missing or does not work on this machine, warn and return an empty tuple.
-    """
-    reason = "bubblewrap is not installed (apt install bubblewrap)"
-    if program:
-        # Only these parts of Python's prefix are mounted, because the prefix may be a project or home folder.
-        prefixes = dict.fromkeys([sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix])
-        python = [
-            f"{prefix}/{part}" for prefix in prefixes for part in ("bin", "lib", "lib64", "include", "pyvenv.cfg")
-        ]
-        command = [program, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1"]
-        command += ["--proc", "/proc", "--dev", "/dev"]
-        shown = _outermost([*_SYSTEM, *python, *_package_folders(), str(INSIDE)])
-        mounts = [word for path in shown for word in ("--ro-bind-try", path, path)]
-        env = _environment(_SCRATCH)
-        # Before 0.7, bubblewrap cannot bound a folder's size.
-        for size in (["--size", str(_SCRATCH_BYTES)], []):
-            folders = [word for path in (_SCRATCH, "/tmp", "/dev/shm") for word in (*size, "--tmpfs", path)]
-            attempt = (*command, *folders, *mounts, "--chdir", _SCRATCH)
-            probe = subprocess.run([*attempt, _PYTHON, "-S", "-c", ""], capture_output=True, text=True, env=env)
-            if probe.returncode == 0:
-                return attempt
-            reason = f"bubblewrap does not work here ({probe.stderr.strip()})"
-    warn(f"{reason}. Generated code runs with resource limits only: it can reach your files and the network.")
-    return ()
+def _working_isolation(bubblewrap: str | None) -> Isolation | str:
+    """Return the first way of isolating under which a program runs and cannot read a file, or else why each failed."""
+    reasons = {} if bubblewrap or sys.platform == "darwin" else {"bubblewrap": "it is not installed"}
+    with tempfile.NamedTemporaryFile() as private:
+        code = f"try: open({private.name!r})\nexcept OSError: print('hidden')"
+        for isolation in candidates(bubblewrap):
+            try:
+                outcome = Sandbox(isolation=isolation).run({"kind": "program", "code": code}, Limits(seconds=60))
+            except OSError as error:
+                outcome = Outcome(stderr=str(error))
+            if outcome.stdout == "hidden\n":
+                return isolation
+            reasons[isolation.name] = outcome.stderr.strip().rpartition("\n")[2] or "it hides no files"
+    return "\n".join(f"  {name}: {reason}" for name, reason in reasons.items())

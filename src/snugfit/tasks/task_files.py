@@ -107,7 +107,14 @@ def files_beside(file: Path) -> list[Path]:
 
 def _hub_rows(name: str) -> list[tuple[str, Fields]]:
     rows = load_hub_split(name, "test", lambda splits: splits[0] if len(splits) == 1 else "test")
-    return [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
+    placed = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
+    for place, row in placed:
+        if row.get("command") and row.get("repository"):
+            raise InputError(
+                f"{place} has `repository`, which would show a folder of this machine to its command. Download the "
+                "data set with its folders, and give the task file's path."
+            )
+    return placed
 
 
 def id_text(value: Any, place: str) -> str:

@@ -57,7 +57,8 @@ class AnswerProcess:
 
     def run_setup(self, job: dict) -> None:
         """Prepare the process that will run the answer, and run the task's setup code, `job["setup"]`, there."""
-        self._module = self.ask("setup", {key: job[key] for key in ("setup", "scratch", "packages", "limits", "gpu")})
+        settings = ("setup", "scratch", "packages", "limits", "gpu", "confinement")
+        self._module = self.ask("setup", {key: job[key] for key in settings})
 
     def start(self, code: str) -> ModuleType:
         """Import `code` in the answer's process, and return a module through which the tests can use its names."""

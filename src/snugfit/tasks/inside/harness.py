@@ -19,6 +19,8 @@ from types import ModuleType, TracebackType
 sys.path.append(os.path.dirname(__file__))
 
 from answer_module import ANSWER, describe, import_answer
+from confining import confine
+from gatekeeper import Gate
 
 Send = Callable[[str, object], None]
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
@@ -27,7 +29,7 @@ _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 def main() -> None:
     """Read the job from snugfit's socket, run it in a child process, and report how that process exits."""
     channel, kind = int(sys.argv.pop()), sys.argv.pop()
-    answer = None
+    answer, gate = None, Gate()
     if sys.platform == "linux" and (os.getpid() != 1 or kind == "separate_tests"):
         import ctypes
 
@@ -39,7 +41,7 @@ def main() -> None:
         from answer_process import AnswerProcess
 
         # It is forked before the job is read, so its memory holds neither the tests nor the token.
-        answer = AnswerProcess(channel, _enter_scratch)
+        answer = AnswerProcess(channel, lambda job: _prepare_answer_process(job, gate))
     with open(channel, "rb", closefd=False) as stream:
         job = json.loads(stream.readline())
     token, write, dumps = job.pop("token"), os.write, json.dumps
@@ -48,8 +50,13 @@ def main() -> None:
         write(channel, f"\n{token}{dumps([event, value])}\n".encode())
 
     if worker := os.fork():
+        if (confinement := job["confinement"]) and confinement["way"] == "landlock":
+            folders = [os.path.realpath(path) for path in (job["scratch"], *confinement["writable"])]
+            _thread.start_new_thread(gate.keep, (list(filter(os.path.isdir, folders)), confinement["libraries"]))
         _supervise(worker, channel, send)
     _write_files(job)
+    # The supervisor stays outside, where the answer can neither signal it nor read its memory.
+    confine(job["confinement"], job["scratch"], gate)
     if answer:
         # The scratch folder stays off the path, or the tests could import a module that the answer wrote there.
         sys.path += job["packages"]
@@ -67,6 +74,10 @@ def main() -> None:
         from kernel_check import check_kernel
 
         report = check_kernel(job, start)
+    elif kind == "function":
+        from function_call import call_function
+
+        report = call_function(job, start)
     elif kind == "query":
         from query_check import check_query
 
@@ -107,6 +118,11 @@ def _write_files(job: dict) -> None:
         os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
         with open(name, "w", errors="replace") as file:
             file.write(text)
+
+
+def _prepare_answer_process(job: dict, gate: Gate) -> None:
+    confine(job["confinement"], job["scratch"], gate)
+    _enter_scratch(job)
 
 
 def _enter_scratch(job: dict) -> None:

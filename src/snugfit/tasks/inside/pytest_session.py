@@ -59,7 +59,8 @@ class PytestSession:
         """
         if self._names and not self._failures:
             plugins = [self, importlib.import_module("conftest")] if self._has_conftest else [self]
-            status = self._pytest_main([*_OPTIONS, f"--rootdir={self._file.parent}", str(self._file)], plugins)
+            folders = [f"--{option}={self._file.parent}" for option in ("rootdir", "confcutdir")]
+            status = self._pytest_main([*_OPTIONS, *folders, str(self._file)], plugins)
             if not self._failures and (status != pytest.ExitCode.OK or not self._passed):
                 return [("grader_error", "pytest ran none of the tests to its end.")]
         return self._failures

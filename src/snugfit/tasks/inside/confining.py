@@ -1,0 +1,83 @@
+"""Have the kernel confine this process and all that it starts, where bubblewrap does not. This cannot be undone."""
+# pathlib is slow to import.
+# ruff: noqa: PTH112
+
+import os
+import sys
+
+from gatekeeper import Gate
+
+_CAPABILITIES_VERSION_3, _PR_SET_DUMPABLE = 0x20080522, 4
+_SEATBELT_RULES = (
+    "(allow file-read-metadata)",  # Following a link, such as /var, needs this.
+    "(allow ipc-posix-sem)",
+    '(deny sysctl-read (sysctl-name-prefix "kern.procargs"))',  # This holds other programs' environments.
+    "(deny mach-lookup)",
+    '(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))',
+)
+
+
+def confine(confinement: dict | None, scratch: str, gate: Gate) -> None:
+    """Apply `confinement`, which comes from `Isolation.confinement`. The folder `scratch` stays writable."""
+    if confinement is None:
+        return gate.hand_over(None)
+    own_path = list(sys.path)
+    sys.path += confinement["libraries"]
+    readable = list(filter(os.path.exists, confinement.get("readable", [])))
+    writable = list(filter(os.path.exists, [scratch, *confinement.get("writable", [])]))
+    if confinement["way"] == "landlock":
+        _landlock(readable, writable, gate)
+    elif confinement["way"] == "seatbelt":
+        gate.hand_over(None)
+        _seatbelt(readable, writable)
+    else:
+        from system_calls import forbid_sockets
+
+        gate.hand_over(None)
+        forbid_sockets()
+    sys.path[:] = own_path
+
+
+def _landlock(readable: list[str], writable: list[str], gate: Gate) -> None:
+    import ctypes
+
+    from landlockpy import AccessFS, Ruleset, Scope
+    from system_calls import forbid_what_landlock_allows
+
+    read = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
+    of_files = AccessFS.READ_FILE | AccessFS.EXECUTE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
+    with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as rules:
+        write = rules.handled_fs & ~(AccessFS.MAKE_BLOCK | AccessFS.MAKE_CHAR)
+        # Programs open their streams as /dev/stdin and the like, and CUDA names its threads in /proc/self/task.
+        own = ["/proc/self/fd/0", "/proc/self/fd/1", "/proc/self/fd/2", "/proc/self/task"]
+        for paths, rights in (([*readable, "/proc/self"], read), ([*writable, *own], write)):
+            for path in paths:
+                rules.allow_path(path, rights if os.path.isdir(path) else rights & of_files)
+        with forbid_what_landlock_allows(guards_signals=bool(rules.scoped & Scope.SIGNAL)) as listener:
+            gate.hand_over(listener.fileno())
+        rules.restrict()
+    _drop_capabilities()
+    # The gatekeeper reads paths from this process's memory. Landlock itself keeps the answer out of it.
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
+
+
+def _drop_capabilities() -> None:
+    """Give up root's powers, such as loading a kernel module. Containers and notebooks usually run as root."""
+    import ctypes
+
+    header, none = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    if ctypes.CDLL(None, use_errno=True).capset(header, none):
+        raise OSError(ctypes.get_errno(), "Root's capabilities cannot be dropped")
+
+
+def _seatbelt(readable: list[str], writable: list[str]) -> None:
+    from nono_py import AccessMode, CapabilitySet, apply
+
+    allowed = CapabilitySet()
+    for paths, mode in ((readable, AccessMode.READ), ([*writable, "/dev/fd"], AccessMode.READ_WRITE)):
+        for path in paths:
+            (allowed.allow_path if os.path.isdir(path) else allowed.allow_file)(path, mode)
+    for rule in _SEATBELT_RULES:
+        allowed.platform_rule(rule)
+    allowed.block_network()
+    apply(allowed)
