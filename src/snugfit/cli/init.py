@@ -1,5 +1,6 @@
 """`snugfit init` writes a recipe to start from, or translates another trainer's config into one."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ import typer
 
 from snugfit.cli.arguments import JsonFlag, RecipeWords, Result, split_words
 from snugfit.text import shell_words
+
+_REMEDY = "Name another recipe file, or delete that one."
 
 
 def init(
@@ -19,7 +22,7 @@ def init(
 ) -> Result:
     """Write a short, commented recipe."""
     from snugfit.errors import InputError
-    from snugfit.files import read_text, write_text
+    from snugfit.files import claim_output, read_text, write_text
     from snugfit.recipe.importing import Translation, import_config
     from snugfit.recipe.resolving import read_overrides
     from snugfit.recipe.starter import write_starter
@@ -28,11 +31,18 @@ def init(
     path = named or Path("recipe.yaml")
     translation = import_config(source, overrides) if source else Translation(read_overrides(overrides), [])
     template, text = path.absolute().with_suffix(".jinja"), translation.template_text
-    if text and template.exists() and read_text(template) != text:
-        raise InputError(f"{template} exists already. Name another recipe file, or delete that one.")
-    write_starter(path, translation.values | ({"chat_template": str(template)} if text else {}))
-    if text:
-        write_text(template, text)
+
+    def may_replace(file: Path) -> bool:  # A recipe is the user's from the moment that it is written.
+        if file == template and read_text(template) == text:
+            return True
+        raise InputError(f"{file} exists already. {_REMEDY}")
+
+    with ExitStack() as claims:
+        for file in [path, template] if text else [path]:
+            claims.enter_context(claim_output(file, remedy=_REMEDY, is_ours=may_replace))
+        write_starter(path, translation.values | ({"chat_template": str(template)} if text else {}))
+        if text:
+            write_text(template, text)
     for status in ("translated", "not needed", "unsupported"):
         if lines := [f"  {each.key:<44} {each.detail}" for each in translation.verdicts if each.status == status]:
             print(f"{status.capitalize()}:", *lines, "", sep="\n")

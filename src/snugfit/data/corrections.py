@@ -74,8 +74,12 @@ _RULES_OF_4 = Rules(
 def rules_for(output: str) -> Rules:
     """Return the rules that the run in the folder `output` began with, or today's if nothing is saved there."""
     run = RunFolder(Path(output))
+    return rules_of(run) if run.has_weights() else CURRENT_RULES
+
+
+def rules_of(run: RunFolder) -> Rules:
     with suppress(InputError):  # `train` says what is wrong with the folder, and other commands do not need it.
-        if run.has_weights() and int(run.record().get("fingerprints", {}).get("rendering") or 1) <= 4:
+        if int(run.record().get("fingerprints", {}).get("rendering") or 1) <= 4:
             return _RULES_OF_4
     return CURRENT_RULES
 

@@ -17,7 +17,7 @@ from snugfit.files.redacting import find_secrets
 from snugfit.files.rows import DATA_SUFFIXES, data_suffix
 
 _MAX_BYTES = 8 * 2**20
-_REASONS = {
+REASONS = {
     "ignored": "that git ignores",
     "vendored": "that are vendored",
     "generated": "that are generated",
@@ -103,7 +103,7 @@ def without_skipped(verdicts: Iterable[tuple[Path, str | None]], report: DataRep
     by_reason: dict[str | None, list[Path]] = defaultdict(list)
     for path, reason in verdicts:
         by_reason[reason].append(path)
-    for reason, words in _REASONS.items():
+    for reason, words in REASONS.items():
         if paths := by_reason[reason]:
             report.skipped_files[reason] += len(paths)
             listed = ", ".join(map(str, paths[: 20 if reason == "secret" else 1]))
@@ -112,7 +112,7 @@ def without_skipped(verdicts: Iterable[tuple[Path, str | None]], report: DataRep
 
 
 def why_skipped(path: Path, rules: Rules = CURRENT_RULES) -> str | None:
-    """Return the reason not to train on a file, as a key of `_REASONS`, or None to train on it."""
+    """Return the reason not to train on a file, as a key of `REASONS`, or None to train on it."""
     if reason := _why_name_skipped(path):
         return reason
     if rules.skips_recipes and is_recipe(path):

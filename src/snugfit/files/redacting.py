@@ -10,7 +10,7 @@ from snugfit.files.secret_kinds import KINDS, SecretKind
 REDACTED = "REDACTED"
 _MOST_RECURRING = 100  # So many secrets of one row are also replaced where they recur, which keeps the time linear.
 _KEPT_END = 4  # characters at the end of a long key that its stand-in keeps
-_CHECK_COLUMNS = {"tests", "test", "test_list", "command", "check", "setup"}
+_CHECK_COLUMNS = {"tests", "test", "test_list", "command", "check", "setup", "python_code"}
 
 
 class Secret(NamedTuple):

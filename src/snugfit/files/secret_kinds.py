@@ -6,17 +6,22 @@ docs/data.md gives the false alarms and the misses of these rules. Measure them 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 PRIVATE_KEY = "a private key"
 
 _PLACEHOLDER = re.compile(
     r"example|redacted|placeholder|change[_-]?me|your[_-]|[_-]here\b|x{6}|[*.]{3}|^[0_-]+$"
-    r"|eyJzdWIiOiIxMjM0NTY3ODkw",  # The example token of jwt.io has this subject.
+    r"|eyJzdWIiOiIxMjM0NTY3ODkw|QWxhZGRpbj",  # These are the examples of jwt.io and of RFC 7617.
     re.IGNORECASE,
 )
-_MADE_UP = re.compile(r"test|fake|dummy|sample|secret|passw|1234567|abcdefg|\$[{(]|\{\w*\}|%\(|<\w", re.IGNORECASE)
+_MADE_UP = re.compile(
+    r"test|fake|dummy|sample|secret|passw|private|1234567|abcdefg|\$[{(]|\{\w*\}|%\(|<[\w|]", re.IGNORECASE
+)
+# This is a documentation's word for a password, or else a port that is followed by a second host.
+_NO_PASSWORD = re.compile(r"(my|test|db)?(pass(w[o0]rd)?|secret|key)_?\d*|\d+,.*", re.IGNORECASE)
 _PASSWORD_HASH = re.compile(r"\$\w{1,10}\$|(pbkdf2|argon2|bcrypt|scrypt|md5|sha\d+)[\w:]*\$|\{\w+\}")
-_LETTERS = re.compile(r"[A-Z]?[a-z]{3,}|(?<![a-z])[A-Z]{3,}(?![a-z])")
+_LETTERS = re.compile(r"[A-Z][a-z]{2,}|[a-z]{3,}|(?<![a-z])[A-Z]{3,}(?![a-z])")
 _UNSPEAKABLE = re.compile(r"^[^aeiouy]+$|[^aeiouy]{5}|q(?!u)|[jvwxz][jkqvxz]", re.IGNORECASE)
 _SECRET_NAME = re.compile(
     r"((api|access|secret|private|auth|account|client|license|encryption|signing|master|subscription)[ _-]?key"
@@ -73,9 +78,10 @@ def _is_named_secret(match: re.Match[str]) -> bool:
 
 
 def _is_password(match: re.Match[str]) -> bool:
-    value = match["secret"]
-    is_example = _PLACEHOLDER.search(value) or re.fullmatch(r"(my|test|db)?(pass(w[o0]rd)?|secret)\d*", value.lower())
-    return any(map(str.isdigit, value)) and not is_example
+    value = unquote(match["secret"])
+    if _PLACEHOLDER.search(value) or _NO_PASSWORD.fullmatch(value):
+        return False
+    return any(map(str.isdigit, value)) or (value.isalpha() and not _is_words(value))
 
 
 def _has_key_material(match: re.Match[str]) -> bool:

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -16,10 +16,13 @@ from typing import Any, Protocol
 import typer
 
 from snugfit.console import note
+from snugfit.data.corrections import CURRENT_RULES, Rules, rules_of
+from snugfit.data.own_output import is_own_output
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.files import new_folder, write_json, write_text
+from snugfit.files import claim_output, new_folder, write_json, write_text
+from snugfit.files.writing import remove_folder
 from snugfit.launching.portable_recipe import PortableRecipe
-from snugfit.launching.upload import Upload, write_upload
+from snugfit.launching.upload import OTHER_OUT, Upload, write_upload
 from snugfit.planning.cards import find_card
 from snugfit.planning.plans import Plan
 from snugfit.planning.wording import describe, refusal
@@ -34,7 +37,9 @@ from snugfit.text import shell_words
 STORE = "/snugfit"  # The volume or bucket, which outlives the machine, is mounted here.
 SPARE_SECONDS = 3600  # The job has this long after its time limit to save, and is then killed.
 _START_SECONDS = 1800  # This allows for downloading the model and preparing the data, which the plan does not count.
+JOB_FOLDER, _RESULTS_FOLDER = "snugfit-job", "snugfit-results"
 _LAUNCH_RECORD = "launch.json"
+_NOT_THE_USERS = {_LAUNCH_RECORD, ".lock", ".DS_Store"}
 _SCRIPT = """\
 #!/usr/bin/env bash
 # Usage: job.sh STORE. Trains into STORE/run, or resumes there, and prints the outcome as JSON.
@@ -137,13 +142,30 @@ def write_job(
     seconds = math.ceil(min(wanted, provider.most_seconds - SPARE_SECONDS))
     # With the card named, a machine whose GPU does not work refuses the job instead of training on its CPU.
     there = {"hardware.gpu": plan.gpu, "hardware.count": plan.settings["count"], "train.time_limit": f"{seconds}s"}
-    job = folder / "snugfit-job"
+    job = folder / JOB_FOLDER
     with new_folder(job) as scratch:
         upload = write_upload(scratch, "inputs", portable, git)
         unpack = f'python -m zipfile -e "$here"/{shlex.quote(upload.bundle)} "$work"\n' if upload.bundle else ""
         write_text(scratch / "job.sh", _SCRIPT.format(unpack=unpack, seconds=seconds + SPARE_SECONDS - 600))
-        write_text(scratch / "recipe.yaml", dump_yaml(PortableRecipe(portable.recipe.replace(there)).tree()))
+        write_text(scratch / "recipe.yaml", dump_yaml(replace(portable, recipe=portable.recipe.replace(there)).tree()))
     return CloudJob(name, provider.cards[plan.gpu], plan, seconds, folder, replace(upload, folder=job))
+
+
+def write_definition(path: Path, text: str) -> Path:
+    """Write a file that describes the job to its provider, and return its path."""
+    with claim_output(path, remedy=OTHER_OUT, is_ours=is_own_output):
+        write_text(path, text)
+    return path
+
+
+def as_launched(recipe: Recipe) -> tuple[Recipe, Rules]:
+    """Return the recipe and the rules by which to send the data. A job that resumes needs the rows that it began on."""
+    run = RunFolder(Path(recipe.output))
+    if not (_launch_record(run.path) and run.exists()):
+        return recipe, CURRENT_RULES
+    if "secrets" not in recipe.data.model_fields_set and (begun := run.recipe().data.secrets) != recipe.data.secrets:
+        recipe = recipe.replace({"data.secrets": begun})
+    return recipe, rules_of(run)
 
 
 def job_name(name: str, recipe: Recipe, provider: Provider, *, dry_run: bool) -> str:
@@ -159,7 +181,9 @@ def job_name(name: str, recipe: Recipe, provider: Provider, *, dry_run: bool) ->
         return f"snugfit-{name[:13].rstrip('-')}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
 
     without_id = hashed(f"{provider.place} {recipe.output}")
-    if _launch_record(recipe).get("name") == without_id or (not dry_run and provider.has_storage(without_id)):
+    if _launch_record(Path(recipe.output)).get("name") == without_id or (
+        not dry_run and provider.has_storage(without_id)
+    ):
         return without_id
     return hashed(f"{provider.place} {recipe.output} {_user_id()}")
 
@@ -173,45 +197,60 @@ def _user_id() -> str:
     return file.read_text(encoding="utf-8").strip()
 
 
-def _launch_record(recipe: Recipe) -> dict[str, Any]:
-    """Return the job name and the list of files that an earlier launch recorded in `output`, if there was one."""
-    return read_json_object(Path(recipe.output, _LAUNCH_RECORD), missing_ok=True)
+def _launch_record(folder: Path) -> dict[str, Any]:
+    """Return the job name and the list of files that an earlier launch recorded in a folder, if there was one."""
+    return read_json_object(folder / _LAUNCH_RECORD, missing_ok=True)
 
 
-def check_output(recipe: Recipe, name: str) -> None:
-    """Refuse an `output` folder that holds files which did not come from an earlier launch of the job `name`.
+def claim_results(folder: Path, name: str, remedy: str) -> AbstractContextManager[None]:
+    """Reserve a folder that the results of the job `name` will replace as a whole."""
 
-    The job's results replace the whole folder, so such files would be lost.
-    """
-    output, record = Path(recipe.output), _launch_record(recipe)
-    brought = record.get("files", []) if record.get("name") == name else []
-    held = [path.name for path in output.iterdir() if path.name[0] != "."] if output.exists() else []
-    if others := sorted(set(held) - {_LAUNCH_RECORD, *brought}):
-        raise InputError(
-            f"The results would replace {output}, but {others[0]} in it is not from a launch of this job. Move it, or "
-            f"choose a new `output`, such as {shell_words(f'output={output}-2')}."
-        )
+    def is_ours(_: Path) -> bool:
+        _check_only_results(folder, name, remedy)
+        return folder.is_dir()
+
+    return claim_output(folder, remedy=remedy, is_ours=is_ours)
+
+
+def other_output(recipe: Recipe) -> str:
+    return f"Move it, or choose a new `output`, such as {shell_words(f'output={recipe.output}-2')}."
+
+
+def _check_only_results(folder: Path, name: str, remedy: str) -> None:
+    """Refuse a folder that holds files which did not come from an earlier launch of the job `name`."""
+    record = _launch_record(folder)
+    known = {*(record.get("files", []) if record.get("name") == name else []), *_NOT_THE_USERS}
+    for file in _files_in(folder):
+        if known.isdisjoint([file, file.partition("/")[0]]):  # A record may name a folder for all its files.
+            raise InputError(
+                f"The results would replace {folder}, but {file} in it is not from a launch of this job. {remedy}"
+            )
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    return (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir() or path.is_symlink())
 
 
 @contextmanager
 def receiving_results(recipe: Recipe, job: CloudJob) -> Iterator[Path]:
     """Yield a folder to download the run into. If the download succeeds, that folder replaces `output`."""
-    with new_folder(job.folder / "snugfit-results") as scratch:
-        yield scratch
-    run = RunFolder(job.folder / "snugfit-results")
-    if not run.exists():
-        return
-    _point_at_local_files(run, recipe)
-    write_json(run.path / _LAUNCH_RECORD, {"name": job.name, "files": sorted(path.name for path in run.path.iterdir())})
-    try:
-        check_output(recipe, job.name)  # The folder may have changed while the job ran.
-        _check_same_run(RunFolder(Path(recipe.output)), run)
-    except InputError as error:
-        raise InputError(f"{error} For now they are in {run.path}.") from None
-    with new_folder(Path(recipe.output)) as output:
-        for path in run.path.iterdir():
-            shutil.move(path, output)
-    run.path.rmdir()
+    run, output = RunFolder(job.folder / _RESULTS_FOLDER), Path(recipe.output)
+    with claim_results(run.path, job.name, OTHER_OUT):
+        with new_folder(run.path) as scratch:
+            yield scratch
+            if (arrived := RunFolder(scratch)).exists():
+                _point_at_local_files(arrived, recipe)
+            write_json(scratch / _LAUNCH_RECORD, {"name": job.name, "files": sorted(_files_in(scratch))})
+        if run.exists():
+            try:
+                _check_only_results(output, job.name, other_output(recipe))  # It may have changed while the job ran.
+                _check_same_run(RunFolder(output), run)
+            except InputError as error:
+                raise InputError(f"{error} For now they are in {run.path}.") from None
+            with new_folder(output) as partial:
+                for path in run.path.iterdir():
+                    shutil.move(path, partial)
+        remove_folder(run.path)
 
 
 def _check_same_run(here: RunFolder, arrived: RunFolder) -> None:

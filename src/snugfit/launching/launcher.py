@@ -4,7 +4,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import huggingface_hub.constants
 
 from snugfit.console import note
+from snugfit.data.corrections import CURRENT_RULES
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError, StoppedError
 from snugfit.exporting.pushing import check_can_push
 from snugfit.files import write_text
@@ -20,7 +21,7 @@ from snugfit.launching.cloud_job import CloudJob, Provider
 from snugfit.launching.on_modal import Modal
 from snugfit.launching.on_skypilot import RUNPOD_INFRA, SkyPilot
 from snugfit.launching.portable_recipe import PortableRecipe, make_portable, without_this_machine
-from snugfit.launching.upload import checked_git_url
+from snugfit.launching.upload import checked_git_url, claim_upload_folder
 from snugfit.planning.wording import describe
 from snugfit.recipe import Recipe
 from snugfit.recipe.units import format_duration
@@ -43,6 +44,9 @@ class LaunchResult:
     time_limit_seconds: int | None = None
     output: str | None = None
     trained: dict[str, Any] | None = None  # the result of `train --json`
+    sent: list[str] = field(default_factory=list)  # the local files that go to the other machine
+    redacted: list[str] = field(default_factory=list)  # the files and recipe keys that go without their secrets
+    left_out: list[str] = field(default_factory=list)  # the files of a task's repository or a model that stay here
 
 
 def launch(
@@ -64,17 +68,23 @@ def launch(
     git = git and checked_git_url(git)
     provider = None if on in notebook.CARDS else Modal() if on == "modal" else SkyPilot(infra or RUNPOD_INFRA)
     recipe = without_this_machine(recipe)
-    portable = make_portable(recipe)
+    recipe, rules = cloud_job.as_launched(recipe) if provider else (recipe, CURRENT_RULES)
+    portable = make_portable(recipe, rules)
+    outbox = portable.outbox
+    if listing := outbox.describe():
+        note(f"{listing}\n")
     # Kaggle and the clouds accept only these characters in names, and Kaggle at most 50 with our prefix and suffix.
     name = re.sub(r"[^a-z0-9]+", "-", Path(recipe.output).name.lower())[:36].strip("-") or "run"
     if provider:
-        return _rent(recipe, on, provider, name, portable, out, git, None if dry_run else agree)
-
-    is_file = out is not None and out.suffix == ".ipynb"
-    folder = _folder(recipe, on, out.parent if out and is_file else out)
-    path = folder / (out.name if out and is_file else f"{name}.ipynb")
-    files, steps = notebook.write_notebook(path, on, name, portable, git, user or os.environ.get("KAGGLE_USERNAME"))
-    return LaunchResult(on, "written", [str(file) for file in files], steps)
+        with ExitStack() as claims:
+            launched = _rent(recipe, on, provider, name, portable, out, git, None if dry_run else agree, claims)
+    else:
+        is_file = out is not None and out.suffix == ".ipynb"
+        folder = _folder(recipe, on, out.parent if out and is_file else out)
+        path = folder / (out.name if out and is_file else f"{name}.ipynb")
+        files, steps = notebook.write_notebook(path, on, name, portable, git, user or os.environ.get("KAGGLE_USERNAME"))
+        launched = LaunchResult(on, "written", [str(file) for file in files], steps)
+    return replace(launched, sent=outbox.sent(), redacted=outbox.redacted, left_out=list(map(str, outbox.left_out)))
 
 
 def _check_arguments(recipe: Recipe, on: str, out: Path | None, infra: str | None, user: str | None) -> None:
@@ -101,8 +111,9 @@ def _check_arguments(recipe: Recipe, on: str, out: Path | None, infra: str | Non
 def _folder(recipe: Recipe, on: str, out: Path | None) -> Path:
     """Create and return the folder that the launch's files are written to."""
     folder = out.absolute() if out else Path(f"{recipe.output}-{on}")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    if out is None:  # The folder has a copy of the data, and may be inside a source tree that is trained on.
+    if out is None and is_new:  # The folder gets a copy of the data, which must not be committed by accident.
         write_text(folder / ".gitignore", "*\n")
     return folder
 
@@ -116,17 +127,23 @@ def _rent(
     out: Path | None,
     git: str | None,
     agree: Callable[[], bool] | None,
+    claims: ExitStack,
 ) -> LaunchResult:
-    """Write the job and show its cost, and run it if `agree` returns True. If `agree` is None, this is a dry run."""
+    """Write the job and show its cost, and run it if `agree` returns True. If `agree` is None, this is a dry run.
+
+    `claims` keeps the job's folders reserved until it has ended.
+    """
     if agree:
         provider.check_installed()
     name = cloud_job.job_name(name, recipe, provider, dry_run=not agree)
     if agree:
-        cloud_job.check_output(recipe, name)
+        claims.enter_context(cloud_job.claim_results(Path(recipe.output), name, cloud_job.other_output(recipe)))
     secrets = _secrets(recipe) if agree else {}
     with nullcontext() if agree else _offline():
         plan = cloud_job.plan_for(recipe, provider)
-    job = cloud_job.write_job(_folder(recipe, on, out), name, portable, git, plan, provider)
+    out = _folder(recipe, on, out)
+    claims.enter_context(claim_upload_folder(out / cloud_job.JOB_FOLDER))
+    job = cloud_job.write_job(out, name, portable, git, plan, provider)
     definitions = provider.define(job)
     files = [*definitions, *sorted(job.upload.folder.glob("[!.]*"))]
     launched = LaunchResult(on, "dry-run", list(map(str, files)), plan=asdict(plan), time_limit_seconds=job.seconds)

@@ -1,5 +1,6 @@
 """Write the notebook for Colab or Kaggle, and the files that are uploaded with it."""
 
+import hashlib
 import json
 import re
 from contextlib import suppress
@@ -9,11 +10,11 @@ from string import Template
 from typing import Any
 
 from snugfit.console import note
-from snugfit.errors import InputError
-from snugfit.files import new_folder, write_json, write_text
+from snugfit.data.own_output import is_own_output
+from snugfit.files import claim_output, new_folder, write_json, write_text
 from snugfit.launching import notebook_cells as cells
 from snugfit.launching.portable_recipe import PortableRecipe
-from snugfit.launching.upload import Upload, write_upload
+from snugfit.launching.upload import OTHER_OUT, Upload, claim_upload_folder, write_upload
 from snugfit.planning.cards import find_card
 from snugfit.recipe.yaml_text import dump_yaml
 from snugfit.text import markdown_text, shell_words
@@ -24,35 +25,45 @@ CARDS = {
     "kaggle": {"t4": "NvidiaTeslaT4"},  # Kaggle gives two of them.
 }
 _NO_USER = "YOUR_KAGGLE_USERNAME"
+_KERNEL, _DATA_SET = "kernel-metadata.json", "snugfit-dataset"
 
 
 def write_notebook(
     path: Path, platform: str, name: str, portable: PortableRecipe, git: str | None, user: str | None
 ) -> tuple[list[Path], list[str]]:
     """Write the notebook to `path`, and return the files that were written and the steps that the user takes next."""
-    _check_replaceable(path)
     card, tree = _card(platform, portable.recipe.hardware.gpu), portable.tree()
     # The platform may give a session another card than it asked for, so the run is planned for the card that it gets.
     if hardware := {key: value for key, value in tree.pop("hardware", {}).items() if key != "gpu"}:
         tree["hardware"] = hardware
 
-    if platform == "colab":
-        upload = write_upload(path.parent, name, portable, git)
-        beside = [path.parent / file for file in upload.files]
-        steps = [f"Open {path} in Colab (File > Upload notebook), and choose Runtime > Run all."]
-        steps += [f"When it asks, upload {' and '.join(upload.files)}, from the same folder."] if beside else []
-    else:
-        upload, beside, steps = _for_kaggle(path, name, portable, git, user or _NO_USER, card)
-    notebook = _notebook(platform, name, tree, upload, card)
-    write_text(path, json.dumps(notebook, indent=1, ensure_ascii=False) + "\n")
+    with claim_output(path, remedy=OTHER_OUT, is_ours=_is_unedited):
+        if platform == "colab":
+            upload = write_upload(path.parent, name, portable, git)
+            beside = [path.parent / file for file in upload.files]
+            steps = [f"Open {path} in Colab (File > Upload notebook), and choose Runtime > Run all."]
+            steps += [f"When it asks, upload {' and '.join(upload.files)}, from the same folder."] if beside else []
+        else:
+            with (
+                claim_output(path.with_name(_KERNEL), remedy=OTHER_OUT, is_ours=is_own_output),
+                claim_upload_folder(path.with_name(_DATA_SET)),
+            ):
+                upload, beside, steps = _for_kaggle(path, name, portable, git, user or _NO_USER, card)
+        notebook = _notebook(platform, name, tree, upload, card)
+        write_text(path, json.dumps(notebook, indent=1, ensure_ascii=False) + "\n")
     return [path, *beside], steps
 
 
-def _check_replaceable(path: Path) -> None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if not path.exists() or "snugfit" in json.loads(path.read_bytes())["metadata"]:
-            return
-    raise InputError(f"{path} exists, and snugfit did not write it. Choose another --out.")
+def _is_unedited(path: Path) -> bool:
+    """Return whether a notebook is one of snugfit's, and its cells do not differ from the hash that it carries."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        notebook = json.loads(path.read_bytes())
+        return notebook["metadata"]["snugfit"].get("cells") in (None, _hash_of(notebook["cells"]))
+    return False
+
+
+def _hash_of(written: list[dict[str, Any]]) -> str:
+    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _card(platform: str, wanted: str) -> str:
@@ -72,7 +83,7 @@ def _for_kaggle(
 
     `kaggle kernels push` uploads only the notebook, so the other files go into a private data set.
     """
-    slug, data, kernel = f"snugfit-{name}", path.parent / "snugfit-dataset", path.parent / "kernel-metadata.json"
+    slug, data, kernel = f"snugfit-{name}", path.with_name(_DATA_SET), path.with_name(_KERNEL)
     with new_folder(data) as scratch:
         upload = write_upload(scratch, name, portable, git)
         about = {"id": f"{user}/{slug}-files", "title": f"{slug}-files", "licenses": [{"name": "unknown"}]}
@@ -139,16 +150,16 @@ def _notebook(platform: str, name: str, tree: dict[str, Any], upload: Upload, ca
         *(cell for text, code in cells.STEPS.items() for cell in (("markdown", text), ("code", code))),
         *([("code", cells.COLAB_FLUSH)] if colab else []),
     ]
-    metadata = {
-        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
-        "language_info": {"name": "python"},
-        "snugfit": {"platform": platform},
-    }
     written: list[dict[str, Any]] = []
     for index, (kind, text) in enumerate(content):
         source = Template(text.strip()).substitute(values).splitlines(keepends=True)
         cell = {"cell_type": kind, "id": f"cell-{index}", "metadata": {}, "source": source}
         written.append(cell | ({"execution_count": None, "outputs": []} if kind == "code" else {}))
+    metadata = {
+        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
+        "language_info": {"name": "python"},
+        "snugfit": {"platform": platform, "cells": _hash_of(written)},
+    }
     accelerator = {"accelerator": "GPU", "colab": {"gpuType": card}} if colab else {}
     return {"cells": written, "metadata": metadata | accelerator, "nbformat": 4, "nbformat_minor": 5}
 

@@ -115,6 +115,10 @@ if tuple(map(int, version("torch").split(".")[:2])) < $oldest_torch:
     pip("uninstall", "--yes", "torch", "torchvision", "torchaudio")
     pip("install", $torch)
 
+if not shutil.which("bwrap") and shutil.which("apt-get"):  # bubblewrap isolates the code that the model writes.
+    run("apt-get", "update", "-qq")
+    run("apt-get", "install", "--yes", "-qq", "bubblewrap")
+
 pip("uninstall", "--yes", "torchao")  # snugfit does not use it, and an old version breaks some versions of peft.
 pip("install", $snugfit, f"torch=={version('torch')}")
 importlib.invalidate_caches()
@@ -141,6 +145,6 @@ STEPS = {
     "## Trial\n\nRun the step that needs the most memory, so that a failure shows now.": "session.trial()",
     "## Train\n\nInterrupting this cell saves the run and stops it. Running it again resumes.": "session.train()",
     "## Try the model": "session.generate(PROMPT)",
-    "## Merge\n\nMerge the adapter into the base model, so that any server can load it.": "session.merge(MERGED)",
+    "## Merge\n\nWrite the tuned model as a whole, so that any server can load it.": "session.merge(MERGED)",
     "## Push\n\nUpload the merged model to Hugging Face, if `PUSH_TO` names a repository.": "session.push(PUSH_TO)",
 }

@@ -1,5 +1,6 @@
 """Run a job on Modal, through its Python SDK."""
 
+import json
 import math
 import subprocess
 from collections.abc import Iterator
@@ -9,8 +10,7 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.extras import require
-from snugfit.files import write_json
-from snugfit.launching.cloud_job import SPARE_SECONDS, STORE, CloudJob, read_outcome
+from snugfit.launching.cloud_job import SPARE_SECONDS, STORE, CloudJob, read_outcome, write_definition
 from snugfit.runs import read_json_object
 
 _JOB, _WHEELS = "/job", "/wheels"
@@ -49,8 +49,7 @@ class Modal:
                 "timeout": job.seconds + SPARE_SECONDS,
             },
         }
-        write_json(job.folder / _DEFINITION, definition)
-        return [job.folder / _DEFINITION]
+        return [write_definition(job.folder / _DEFINITION, json.dumps(definition, indent=2) + "\n")]
 
     def check_installed(self) -> None:
         require("modal", purpose="--on modal")
@@ -96,7 +95,9 @@ def build_app(definition: dict[str, Any], secrets: dict[str, str]) -> tuple[Any,
     """Return the Modal app, its function and its volume. Nothing is sent to Modal until the app runs."""
     import modal
 
-    image, folder = modal.Image.debian_slim(python_version="3.12").apt_install("git"), Path(definition["folder"])
+    folder = Path(definition["folder"])
+    # bubblewrap isolates the code that the model writes. Modal's kernel, gVisor, has no Landlock to do so instead.
+    image = modal.Image.debian_slim(python_version="3.12").apt_install("git", "bubblewrap")
     if wheel := definition["wheel"]:
         image = image.add_local_file(folder / wheel, f"{_WHEELS}/{wheel}", copy=True)
     image = image.pip_install(*definition["requirements"]).add_local_dir(folder, _JOB)

@@ -16,7 +16,7 @@ from typing import Any
 from snugfit.console import note, warn
 from snugfit.errors import InputError, SnugfitError
 from snugfit.files import write_text
-from snugfit.launching.cloud_job import STORE, CloudJob, read_outcome
+from snugfit.launching.cloud_job import STORE, CloudJob, read_outcome, write_definition
 from snugfit.recipe.yaml_text import dump_yaml
 
 # Only some of RunPod's data centres have network volumes. These two do.
@@ -54,6 +54,9 @@ _SETUP = """\
 set -e
 rm -f outcome.json
 export PATH="$HOME/.local/bin:$PATH"
+# bubblewrap isolates the code that the model writes. Without it, snugfit tries the kernel's Landlock.
+if [ "$(id -u)" != 0 ]; then sudo="sudo -n"; fi
+command -v bwrap || ($sudo apt-get update -qq && $sudo apt-get install --yes -qq bubblewrap) || true
 [ -d ~/snugfit-env ] || uv venv --python 3.12 ~/snugfit-env
 uv pip install --python ~/snugfit-env/bin/python --torch-backend auto --reinstall-package snugfit {requirements}
 """
@@ -100,9 +103,7 @@ class SkyPilot:
         write_text(job.upload.folder / "setup.sh", _SETUP.format(requirements=shlex.join(job.requirements("."))))
         # Without this file, SkyPilot leaves out what git ignores, and `runs` usually is ignored.
         write_text(job.upload.folder / ".skyignore", "")
-        for name, definition in definitions.items():
-            write_text(job.folder / name, dump_yaml(definition))
-        return [job.folder / name for name in definitions]
+        return [write_definition(job.folder / name, dump_yaml(definition)) for name, definition in definitions.items()]
 
     def check_installed(self) -> None:
         if not shutil.which("sky"):

@@ -2,25 +2,31 @@
 
 import glob
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from snugfit.console import note, warn
-from snugfit.data.corrections import CURRENT_RULES
+from snugfit.data.corrections import CURRENT_RULES, Rules
 from snugfit.data.data_report import DataReport
 from snugfit.data.git_history import history_file
+from snugfit.data.own_output import matches_of
+from snugfit.data.questions import names_tasks
+from snugfit.data.repository import has_secret_name, project_files
 from snugfit.data.row_formats import RowFormats
 from snugfit.data.sources import find_files
 from snugfit.errors import InputError
 from snugfit.files.python_functions import MOVE_TO_A_FILE, is_pickled, shown_name
+from snugfit.launching.outbox import Outbox
 from snugfit.recipe import Recipe
 from snugfit.recipe.resolving import DATA_KEYS, HISTORY_PREFIX, path_keys
 from snugfit.recipe.schema import Hardware
 from snugfit.runs import find_model
 from snugfit.runs.python_objects import place_in_run
-from snugfit.tasks.task_files import BENCHMARKS, files_beside
+from snugfit.tasks.task_files import BENCHMARKS, task_rows
 
+_TASK_KEYS = {"eval.tasks", "data.decontaminate"}
 _SAVED_DATA_SET_INDEXES = ("dataset_dict.json", "state.json")
 # Trainers leave these files beside a model. They are not sent, and the pickled arguments may hold an access token.
 _TRAINER_STATE = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler|rng_state.*)\.(pt|pth|bin)")
@@ -30,11 +36,16 @@ _TRAINER_STATE = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler|rng
 class PortableRecipe:
     """This holds a recipe whose paths point into a bundle, which is a zip archive of the recipe's local files.
 
-    `files` maps each path in the bundle to the file on this machine. The bundle is unpacked beside the recipe.
+    The bundle is unpacked beside the recipe.
     """
 
     recipe: Recipe
-    files: dict[str, Path] = field(default_factory=dict)
+    outbox: Outbox
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Return the file on this machine for each path in the bundle."""
+        return self.outbox.files
 
     def tree(self) -> dict[str, Any]:
         """Return the keys that the user set, as nested dictionaries. The other machine chooses `output` itself."""
@@ -52,53 +63,133 @@ def local_part(value: str) -> tuple[Path, str] | None:
     return (path, rest) if path.is_absolute() else None
 
 
-def make_portable(recipe: Recipe) -> PortableRecipe:
+def make_portable(recipe: Recipe, rules: Rules = CURRENT_RULES) -> PortableRecipe:
     """List the recipe's local files for a zip archive, and rewrite the recipe's paths to point into that archive."""
-    files: dict[str, Path] = {}
-    places: dict[Path, PurePosixPath] = {}  # A file that the recipe names twice is sent once.
+    packer = _Packer(recipe, rules)
+    changes: dict[str, Any] = {}
+    for key in sorted(path_keys(recipe) - {"output"}):
+        if isinstance(given := recipe.get(key), str):
+            changes[key] = packer.relocate(key, given, key)
+        elif given:
+            changes[key] = [packer.relocate(key, value, f"{key}.{index}") for index, value in enumerate(given, 1)]
+    portable = PortableRecipe(packer.outbox.recipe_to_send(recipe.replace(changes)), packer.outbox)
+    packer.outbox.warn_of_secrets()
+    return portable
 
-    def relocate(key: str, value: str, label: str) -> str:
+
+class _Packer:
+    """Puts the files that each value of a recipe names into the outbox."""
+
+    def __init__(self, recipe: Recipe, rules: Rules) -> None:
+        self._recipe, self._rules, self.outbox = recipe, rules, Outbox(recipe)
+        # A file that the recipe names twice is sent once, or else once as data and once for its other uses.
+        self._places: dict[tuple[Path, bool], PurePosixPath] = {}
+
+    def relocate(self, key: str, value: str, label: str) -> str:
         """Add the files that `value` names to the archive under inputs/`label`, and return the rewritten value."""
         if key in DATA_KEYS and value.startswith(HISTORY_PREFIX):  # Only the rows are sent, and not the repository.
-            rows = history_file(value.removeprefix(HISTORY_PREFIX), recipe.data)
-            files[sent := f"inputs/{label}/{rows.name}"] = rows
+            rows = history_file(value.removeprefix(HISTORY_PREFIX), self._recipe.data, self._rules)
+            self.outbox.add_rows(sent := f"inputs/{label}/{rows.name}", rows, lambda names: "commit" in names)
             return HISTORY_PREFIX + sent
         if is_pickled(value):
             _check_pickled(key, value)
         local = local_part(value)
         if local is None:
-            is_benchmark = recipe.objective.rows_are_prompts and value.partition(":")[0].lower() in BENCHMARKS
+            is_benchmark = self._recipe.objective.rows_are_prompts and value.partition(":")[0].lower() in BENCHMARKS
             if key in DATA_KEYS and "/" not in value and not is_benchmark:
                 raise InputError(f"`{key}`: {value} does not exist. Give a file, a folder, or a Hub id as owner/name.")
             return value
-        path, rest = local
-        if key == "objective.teacher" and path.is_dir():
-            source = find_model(path)
-            if source.adapter:
-                raise InputError(
-                    f"`{key}`: {path} is an adapter, which cannot be sent. Export it merged, and name that."
-                )
-            path = Path(source.base)
-        if key == "tuning.adapter" and path.is_dir():
-            path = find_model(path).adapter or path
+        path, rest = _weights_in(key, local[0]), local[1]
         root = next(part for part in (path, *path.parents) if part.exists()) if key in DATA_KEYS else path
-        found = _data_files(recipe, key, path, root) if key in DATA_KEYS else _other_files(key, path)
         place = PurePosixPath("inputs", label, place_in_run(root) or root.name)
-        place = places.setdefault(root, place) if root.is_file() else place
-        files.update({str(place / file.relative_to(root).as_posix()): file for file in found})
-        if key == "eval.tasks" or (key in DATA_KEYS and recipe.objective.rows_are_tasks):
-            for file in found:
-                beside = (place / file.relative_to(root).as_posix()).parent
-                files.update({str(beside / name): needed for name, needed in _needed_by_tasks(key, file).items()})
-        return f"{place / path.relative_to(root).as_posix()}{rest}"
+        place = self._places.setdefault((root, key in DATA_KEYS), place) if root.is_file() else place
+        if key in _TASK_KEYS or (key in DATA_KEYS and names_tasks(value, self._recipe)):
+            self._add_tasks(key, path, root, place)
+        elif key in DATA_KEYS:
+            self._add_data(key, path, root, place)
+        elif is_pickled(value):
+            self.outbox.add_function(str(place), path)
+        else:
+            for file in _other_files(key, path):
+                if file != path and has_secret_name(file):
+                    self.outbox.left_out[file] = "secret"
+                else:
+                    self.outbox.add_file(_inside(place, file, root), file)
+        return f"{_inside(place, path, root)}{rest}"
 
-    changes: dict[str, Any] = {}
-    for key in sorted(path_keys(recipe) - {"output"}):
-        if isinstance(given := recipe.get(key), str):
-            changes[key] = relocate(key, given, key)
-        elif given:
-            changes[key] = [relocate(key, value, f"{key}.{index}") for index, value in enumerate(given, 1)]
-    return PortableRecipe(recipe.replace(changes), files)
+    def _add_data(self, key: str, path: Path, root: Path, place: PurePosixPath) -> None:
+        """Add the files under `path` that training would read, and no others."""
+        report, knows = DataReport(), RowFormats(self._recipe.data, vocabulary=0).knows
+        sources = find_files(self._recipe.data, str(path), key.removeprefix("data."), knows, report, self._rules)
+        for warning in report.warnings():
+            note(warning)
+        if not sources:
+            kind = "matches" if glob.has_magic(str(path)) else "holds"
+            raise InputError(f"`{key}`: {path} {kind} no training data. Name other files.")
+        for source in sources:
+            if source.is_code:  # One with a secret has been skipped.
+                self.outbox.add_as_it_is(_inside(place, source.path, root), source.path)
+            else:
+                self.outbox.add_rows(_inside(place, source.path, root), source.path, knows)
+        saved = {folder for source in sources if source.path.suffix == ".arrow" for folder in source.path.parents[:2]}
+        indexes = (folder / name for folder in sorted(saved) for name in _SAVED_DATA_SET_INDEXES)
+        for file in (*(source.reward_file for source in sources), *indexes):
+            if file and file.is_file() and file.is_relative_to(root):
+                self.outbox.add_file(_inside(place, file, root), file)
+
+    def _add_tasks(self, key: str, path: Path, root: Path, place: PurePosixPath) -> None:
+        named = matches_of(str(path)) if key in DATA_KEYS and not path.exists() else []
+        for file in (file for name in named or [path] for file in _other_files(key, name)):
+            sent = _inside(place, file, root)
+            if file.suffix == ".py":  # a problem of KernelBench
+                self.outbox.add_file(sent, file)
+                continue
+            add = self.outbox.add_rows if key in DATA_KEYS else self.outbox.add_tasks
+            add(sent, file, _names_a_task)
+            if key != "data.decontaminate":
+                self._add_needed_by_tasks(key, file, PurePosixPath(sent).parent)
+
+    def _add_needed_by_tasks(self, key: str, file: Path, place: PurePosixPath) -> None:
+        """Add the `check` functions and the repositories that the tasks in `file` name. `place` is its folder."""
+        folder, rows = file.resolve().parent, [row for _, row in task_rows(str(file))]
+        repositories = {Path(row["repository"]) for row in rows if isinstance(row.get("repository"), str)}
+        functions = {Path(row["check"].rpartition(":")[0]) for row in rows if ".py:" in str(row.get("check"))}
+        for path in sorted(repositories | functions):
+            if not path.exists():
+                raise InputError(f"`{key}`: the tasks need {path}, which does not exist. Check the path.")
+            if not path.resolve().is_relative_to(folder):
+                raise InputError(f"`{key}`: the tasks need {path}, which cannot be sent. Move it into {folder}.")
+        for function in sorted(functions):
+            self.outbox.add_file(_inside(place, function.resolve(), folder), function)
+        for repository in sorted(repositories):
+            reasons = dict(project_files(repository.resolve()))
+            for path, reason in reasons.items():
+                # A link is sent as a copy of its target, provided that the target is sent too.
+                if reason is None or (reason == "link" and reasons.get(path.resolve(), "outside") is None):
+                    self.outbox.add_file(_inside(place, path, folder), path)
+                else:
+                    self.outbox.left_out[path] = reason
+
+
+def _inside(place: PurePosixPath, file: Path, root: Path) -> str:
+    """Return the path of a file in the bundle, given that `root` is at `place`."""
+    return str(place / file.relative_to(root).as_posix())
+
+
+def _names_a_task(columns: Iterable[str]) -> bool:
+    return not {"task_id", "tests", "python_code", "code", "label"}.isdisjoint(columns)
+
+
+def _weights_in(key: str, path: Path) -> Path:
+    """Return the folder with the weights, if `key` takes a run folder and `path` is one. Otherwise return `path`."""
+    if key == "objective.teacher" and path.is_dir():
+        source = find_model(path)
+        if source.adapter:
+            raise InputError(f"`{key}`: {path} is an adapter, which cannot be sent. Export it merged, and name that.")
+        return Path(source.base)
+    if key == "tuning.adapter" and path.is_dir():
+        return find_model(path).adapter or path
+    return path
 
 
 def without_this_machine(recipe: Recipe) -> Recipe:
@@ -123,34 +214,6 @@ def _check_pickled(key: str, location: str) -> None:
         raise InputError(f"{subject}, and has no copy that could be sent. {MOVE_TO_A_FILE}")
     version = path.read_bytes().partition(b"\n")[0][:20].decode(errors="replace")
     warn(f"{subject}. The other machine can run it only if it has {version} too. If it has not: {MOVE_TO_A_FILE}")
-
-
-def _data_files(recipe: Recipe, key: str, path: Path, root: Path) -> list[Path]:
-    """Return the data files under `path` that training would read.
-
-    No other file is uploaded, so a source tree's secrets and ignored files stay on the local machine.
-    """
-    report = DataReport()
-    knows = RowFormats(recipe.data, vocabulary=0).knows
-    sources = find_files(recipe.data, str(path), key.removeprefix("data."), knows, report, CURRENT_RULES)
-    found = [file.path for file in sources]
-    found += [file.reward_file for file in sources if file.reward_file and file.reward_file.is_relative_to(root)]
-    for warning in report.warnings():
-        note(warning)
-    if not found:
-        kind = "matches" if glob.has_magic(str(path)) else "holds"
-        raise InputError(f"`{key}`: {path} {kind} no training data. Name other files.")
-    saved = {folder for file in found if file.suffix == ".arrow" for folder in file.parents[:2]}
-    indexes = (folder / name for folder in sorted(saved) for name in _SAVED_DATA_SET_INDEXES)
-    return found + [file for file in indexes if file.is_file() and file.is_relative_to(root)]
-
-
-def _needed_by_tasks(key: str, file: Path) -> dict[str, Path]:
-    """Return the files that the tasks in `file` refer to, keyed by their paths relative to the folder of `file`."""
-    folder, needed = file.resolve().parent, files_beside(file)
-    if outside := [path for path in needed if not path.resolve().is_relative_to(folder)]:
-        raise InputError(f"`{key}`: the tasks need {outside[0]}, which cannot be sent. Move it into {folder}.")
-    return {path.resolve().relative_to(folder).as_posix(): path for path in needed}
 
 
 def _other_files(key: str, path: Path) -> list[Path]:

@@ -136,10 +136,6 @@ class Session:
         """Export the merged model to `out`, or to a temporary folder if the disk of `out` has too little space."""
         if not self._has_result():
             return
-        if self._run.result("full").is_dir():
-            self._merged = self._run.result("full")
-            print(f"There is nothing to merge: {self._merged} is a whole model.")
-            return
         words = ["export", self._run.path, "--format=merged", *self._trust(), "--out"]
         if _snugfit([*words, out], self._secrets, allow=DoesNotFitError.exit_code):
             out = self._scratch / "merged"

@@ -5,6 +5,7 @@ import hashlib
 import re
 import shutil
 import zipfile
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
@@ -13,11 +14,15 @@ from urllib.parse import urlsplit
 import snugfit
 from snugfit.console import warn
 from snugfit.errors import InputError
-from snugfit.files import new_file
+from snugfit.files import claim_output, new_file
 from snugfit.launching.portable_recipe import PortableRecipe
 from snugfit.recipe import Recipe
 from snugfit.recipe.units import format_size
 
+OTHER_OUT = "Move it, or choose another --out."
+_IN_AN_UPLOAD = re.compile(
+    r"snugfit-.+\.whl|.+-[0-9a-f]{8}\.bundle|(job|setup)\.sh|recipe\.yaml|dataset-metadata\.json|\.skyignore|\.DS_Store"
+)
 _LARGE_BYTES = 2 * 2**30
 _INCOMPRESSIBLE = {".safetensors", ".bin", ".gz", ".parquet"}
 _WHEEL = "Wheel-Version: 1.0\nGenerator: snugfit\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -83,10 +88,29 @@ def write_wheel(folder: Path) -> str:
     content[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
 
     wheel = f"{stem}-py3-none-any.whl"
-    with zipfile.ZipFile(folder / wheel, "w") as archive:
+    with (
+        claim_output(folder / wheel, remedy=OTHER_OUT, is_ours=_is_our_wheel),
+        new_file(folder / wheel) as partial,
+        zipfile.ZipFile(partial, "w") as archive,
+    ):
         for name, data in content.items():
             archive.writestr(_entry(name), data)
     return wheel
+
+
+def claim_upload_folder(folder: Path) -> AbstractContextManager[None]:
+    """Reserve a folder that is replaced as a whole, and that therefore may hold only what `launch` writes."""
+    return claim_output(folder, remedy=OTHER_OUT, is_ours=_holds_only_an_upload)
+
+
+def _holds_only_an_upload(folder: Path) -> bool:
+    return folder.is_dir() and all(_IN_AN_UPLOAD.fullmatch(path.name) for path in folder.iterdir())
+
+
+def _is_our_wheel(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(archive.read(name) == _WHEEL.encode() for name in archive.namelist() if name.endswith("/WHEEL"))
+    return False
 
 
 def _write_bundle(folder: Path, name: str, files: dict[str, Path]) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.console import warn
-from snugfit.errors import InputError
 from snugfit.files import write_text
 from snugfit.recipe.resolving import HISTORY_PREFIX, PATH_KEYS, build_recipe, nest
 from snugfit.recipe.rules import conflict
@@ -22,8 +21,6 @@ _COMMENTED = {"data.prompt": "{question}", "data.completion": "{answer}"}
 
 def write_starter(path: Path, chosen: Mapping[str, Any]) -> None:
     """Write a recipe file with the values in `chosen`, whose keys are dotted, and the few keys that most runs set."""
-    if path.exists():
-        raise InputError(f"{path} exists already. Name another file, or delete that one.")
     values = {"model": _DEFAULT_MODEL, "data.train": "data.jsonl"} | {key: KEYS[key].default for key in _ALWAYS_SHOWN}
     if not chosen.keys() & {"train.steps", "train.tokens"}:
         values["train.epochs"] = 1
@@ -50,7 +47,6 @@ def write_starter(path: Path, chosen: Mapping[str, Any]) -> None:
         mark, value = ("", siblings[name]) if name in siblings else ("# ", _COMMENTED[key])
         entry = f"{'  ' if parent else ''}{mark}{name}: {_one_line(value)}"
         lines.append(f"{entry:<28}  # {' '.join(str(field.description).split())}")
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "\n".join(lines) + "\n")
 
 
