@@ -301,6 +301,14 @@ def test_what_cannot_work_is_refused_before_the_model_loads(words, said, model, 
 def test_dpo_trains_on_a_public_data_set(tmp_path):
     model = save_tiny_model(tmp_path / "model", max_position_embeddings=4096)
     data = f"data.train={SHARED / 'data' / 'dpo_en_demo.json'}"
-    train(model, "objective.name=dpo", data, "data.max_length=1024", "train.steps=2", "data.max_validation_rows=2")
+    train(
+        model,
+        "objective.name=dpo",
+        data,
+        "data.max_length=1024",
+        "data.overlong=drop",
+        "train.steps=2",
+        "data.max_validation_rows=2",
+    )
     assert json.loads(Path("run/manifest.json").read_text())["counts"]["loaded"] == 300
     assert steps()[0]["loss"] == pytest.approx(0.693147, abs=1e-5) and steps()[0]["grad_norm"] > 0

@@ -16,7 +16,7 @@ import snugfit
 from snugfit.runs import RunFolder
 from snugfit.step.learner import Learner
 from snugfit.training import checkpoints as saving
-from snugfit.training.journal import only_writer
+from snugfit.training.output_folder import claim_run_folder
 
 RESTLESS = ["train.steps=8", "tuning.dropout=0.2", "data.split=[0.8,0.2,0]", "train.eval_every=3"]
 FIXTURE = Path(__file__).parent / "format-1"
@@ -196,7 +196,7 @@ def test_a_result_without_checkpoints_and_a_strangers_folder_are_not_overwritten
 
 
 def test_two_processes_cannot_write_one_folder(tiny_model, cli):
-    with only_writer(RunFolder(Path("run"))):
+    with claim_run_folder(RunFolder(Path("run"))):
         outcome = cli("train", *job(tiny_model))
     assert outcome.code == 2 and "Another process" in outcome.err
 

@@ -27,7 +27,7 @@ def train(
 
     trained = trainer.train(recipe, dry_run=dry_run)
     print(*summary_sentences(trained), sep="\n")
-    if not dry_run:
+    if not (dry_run or trained.is_no_gain):
         print(f"Try it: snugfit generate {shell_words(trained.output)}")
     return asdict(trained)
 

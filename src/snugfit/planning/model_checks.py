@@ -61,7 +61,10 @@ def _with_adapter_shape(recipe: Recipe, location: str) -> Recipe:
         )
     for key, value in shape.items():
         given = recipe.get(key)
-        if given != KEYS[key].default and (tuple(sorted(given)) if isinstance(given, tuple) else given) != value:
+        if (
+            given not in (KEYS[key].default, "all-linear")
+            and (tuple(sorted(given)) if isinstance(given, tuple) else given) != value
+        ):
             raise InputError(f"{key} is {json.dumps(given)}, but tuning.adapter has {json.dumps(value)}. Leave it out.")
     return recipe.replace(shape | {"tuning.adapter": location})
 

@@ -10,6 +10,7 @@ import numpy as np
 from snugfit.recipe.units import format_duration, format_size
 from snugfit.reporting.curves import Curve
 from snugfit.reporting.snapshot import RunSnapshot
+from snugfit.runs.validations import Validation, has_beaten_start
 
 _REAL_FALL, _REAL_RISE = 0.01, 0.02  # Smaller relative changes of the validation loss count as no change.
 _FEWEST_STEPS = 8  # Each quarter needs two steps to have a variance.
@@ -41,6 +42,8 @@ def diagnose(run: RunSnapshot) -> Diagnosis:
         diagnosis = _by_validation(run)
     else:
         diagnosis = _by_training_loss(run)
+    if _has_beaten_start(run) is False:
+        diagnosis = _without_gain(run, diagnosis)
     if run.status == "failed":
         headline = f"Failed after step {run.step:,}" if run.step else "Failed before the first step"
         diagnosis = Diagnosis("bad", headline, run.record.get("error") or diagnosis.detail)
@@ -50,6 +53,22 @@ def diagnose(run: RunSnapshot) -> Diagnosis:
 def format_number(value: float) -> str:
     """Format a number with three significant digits, or as a whole number from 1,000 on."""
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:#.3g}".rstrip(".") if value else "0"
+
+
+def _has_beaten_start(run: RunSnapshot) -> bool | None:
+    measure = "validation_reward" if run.has_reward else "validation_loss"
+    curve = run.curve(measure)
+    points = zip(curve.steps.astype(int).tolist(), curve.values.tolist(), strict=True)
+    return has_beaten_start({step: Validation(measure, value, []) for step, value in points})
+
+
+def _without_gain(run: RunSnapshot, diagnosis: Diagnosis) -> Diagnosis:
+    """Say first that no validation was better than the start, whatever the training curves suggest."""
+    verb = "never beat its start" if run.status in ("finished", "failed") else "has not beaten its start yet"
+    detail = f"This run {verb}: no validation was better than the one before training. {diagnosis.detail}"
+    if diagnosis.tone == "good":
+        return Diagnosis("neutral", "No gain on held-out prompts", detail)
+    return replace(diagnosis, detail=detail)
 
 
 def _by_validation(run: RunSnapshot) -> Diagnosis:
@@ -70,7 +89,7 @@ def _by_validation(run: RunSnapshot) -> Diagnosis:
         if len(before) and len(lately) and lately.mean() > before.mean():
             advice = "Training loss rose too, so try a lower train.learning_rate."
             return Diagnosis("bad", f"Getting worse since step {steps[best]:,}", f"{rise}. {advice}")
-        advice = "Use that step's checkpoint, train for fewer steps, or add data."
+        advice = "Use that step's checkpoint (train.result=best), train for fewer steps, or add data."
         if run.record.get("result_step") == steps[best]:
             advice = "To get further, add data."
         return Diagnosis("bad", f"Overfitting since step {steps[best]:,}", f"{rise} while training loss fell. {advice}")
@@ -168,8 +187,9 @@ def _notes(run: RunSnapshot) -> list[str]:
     if run.status == "running" and run.idle_seconds > _IDLE_SECONDS + 3 * run.curve("seconds").values.max(initial=0):
         idle = format_duration(run.idle_seconds)
         notes.append(f"Nothing has been written for {idle}. If the run was killed, the same command resumes it.")
-    if record.get("result_step") is not None and "best checkpoint" not in (record.get("error") or ""):
-        notes.append(f"The result is the checkpoint of step {record['result_step']:,}, which was the best.")
+    if record.get("result_step") not in (None, run.step) and "best checkpoint" not in (record.get("error") or ""):
+        reason = ", which was the best" if _has_beaten_start(run) is not False else ""
+        notes.append(f"The result is the checkpoint of step {record['result_step']:,}{reason}.")
     if skipped := run.curve("skipped"):
         notes.append(f"Steps without an update: {len(skipped):,}. The first is step {skipped.steps[0]:,.0f}.")
     for name, (limit, text) in _HEALTH.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from snugfit.errors import InputError, os_errors_explained
-from snugfit.files import write_text
+from snugfit.files import claim_output, write_text
 from snugfit.recipe.yaml_text import dump_yaml
 from snugfit.reporting import model_outputs, summaries
 from snugfit.reporting.charts import charts_of
@@ -20,6 +20,7 @@ from snugfit.reporting.snapshot import RunSnapshot, read_runs
 from snugfit.text import without_surrogates
 
 _ASSETS = Path(__file__).with_name("assets")
+_HEADING = b'<p class="brand">snugfit report</p>'
 
 
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
@@ -38,10 +39,15 @@ def write_page(runs: Sequence[RunSnapshot], out: Path | None) -> Path:
     if path.suffix.lower() not in {".html", ".htm"}:
         raise InputError(f"{path} is neither a folder nor a name that ends in .html. Choose another --out.")
     page = without_surrogates(_render(runs))
-    with os_errors_explained(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    remedy = "Move it away, or give `snugfit report` another --out."
+    with os_errors_explained(path), claim_output(path, remedy=remedy, is_ours=_is_report):
         write_text(path, page)
     return path
+
+
+def _is_report(path: Path) -> bool:
+    """Recognise a report by its heading, which every release has written, so that a run can move between machines."""
+    return path.is_file() and _HEADING in path.read_bytes()
 
 
 def _render(runs: Sequence[RunSnapshot]) -> str:

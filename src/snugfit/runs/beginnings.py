@@ -28,7 +28,7 @@ def as_begun(recipe: Recipe) -> Recipe:
     if not run.has_weights():
         return recipe
     try:
-        begun, fingerprints = run.recipe_as_trained(), run.record().get("fingerprints", {})
+        begun, fingerprints = run.recipe(), run.record().get("fingerprints", {})
     except InputError:  # `train` says what is wrong with the folder, and other commands do not need it.
         return recipe
     changes = _former_defaults(recipe, begun)

@@ -50,7 +50,7 @@ class ModelSource:
         if self.checkpoint:
             return int(self.checkpoint.removeprefix("step-"))
         record = self.run.record() if self.run else {}
-        return record.get("step") if record.get("status") == "finished" else record.get("result_step")
+        return record.get("result_step", record.get("step") if record.get("status") == "finished" else None)
 
     @property
     def weights_id(self) -> str | None:

@@ -21,6 +21,7 @@ from snugfit.recipe.yaml_text import dump_yaml, parse_yaml, read_yaml
 from snugfit.runs.origins import read_origin
 from snugfit.runs.python_objects import pointing_at_copies
 from snugfit.runs.stored_json import json_object_or_empty, whole_lines
+from snugfit.runs.validations import result_figures, validations_in
 from snugfit.text import shell_words
 
 FORMAT = 1
@@ -72,11 +73,13 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """Read run.json, which holds the run's status, and refuse a format that this version does not know."""
         record = json_object_or_empty(self.record_file)
-        if "format" not in record:
+        if record and "format" not in record:
+            raise InputError(f"snugfit did not write {self.record_file}. If its folder is a run, move that file away.")
+        if not record:
             record = self._copy_of(self.record_file, "record")
-            origins = (read_origin(self.result(method)) for method in ("lora", "full"))
-            if any(origin and origin.step == record["step"] == record["plan"]["steps"] for origin in origins):
-                record["status"] = "finished"
+            for origin in filter(None, (read_origin(self.result(method)) for method in ("lora", "full"))):
+                if record["step"] == record["plan"]["steps"] and origin.step in (record["step"], record["best_step"]):
+                    record |= {"status": "finished"} | result_figures(validations_in(self.metrics()), origin.step)
             _restore(self.record_file, json.dumps(record, indent=2) + "\n")
         if record["format"] != FORMAT:
             raise InputError(

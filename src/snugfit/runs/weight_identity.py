@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from snugfit.console import note
 from snugfit.files import cache_folder, hub, write_json
 from snugfit.runs.origins import checksum
 from snugfit.runs.stored_json import json_object_or_empty
@@ -19,7 +20,8 @@ from snugfit.runs.stored_json import json_object_or_empty
 _CONTENT = "content:"
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 64, 2**14
 _SETTLED_SECONDS = 3  # A file that is newer may change again without its times showing it.
-_NAMES_OF_THE_BASE = ("base_model_name_or_path", "revision")
+_ADAPTER_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")  # These change what the same weights do.
+_BYTES_WORTH_A_NOTE = 2**31
 
 
 def weights_fingerprint(location: str) -> str:
@@ -37,7 +39,7 @@ def weights_fingerprint(location: str) -> str:
     with ThreadPoolExecutor(8) as threads:
         checksums = dict(zip((file.name for file in files), threads.map(_remembered_checksum, files), strict=True))
     adapter = json_object_or_empty(folder / "adapter_config.json")
-    shape = {key: value for key, value in adapter.items() if key not in _NAMES_OF_THE_BASE}
+    shape = [adapter.get(key) for key in _ADAPTER_SCALING]
     return _CONTENT + hashlib.sha256(json.dumps([checksums, shape], sort_keys=True).encode()).hexdigest()
 
 
@@ -83,6 +85,8 @@ def _remembered_checksum(file: Path) -> dict[str, int]:
     entry = cache_folder() / "checksums" / hashlib.sha256(json.dumps(state).encode()).hexdigest()
     if remembered := json_object_or_empty(entry):
         return remembered
+    if status.st_size > _BYTES_WORTH_A_NOTE:
+        note(f"Reading {file} once, to recognise it later.")
     is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
     found = checksum(file)
     if is_settled:

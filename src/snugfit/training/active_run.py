@@ -23,6 +23,7 @@ from snugfit.training.sharded_work import sample_together
 
 T = TypeVar("T")
 
+HAD_NOT_RETURNED = "had not returned"  # These words in a stopped run's error say that a user's function hung.
 _SECONDS_TO_RETURN = 5  # A stopping run abandons a reward or tool call that has taken longer than this.
 
 
@@ -47,6 +48,7 @@ class ActiveRun:
         self._calls = CallSupervisor(self.recipe.objective.function_timeout)
         self.server: RunServer | None = None
         self.is_off_policy = False  # whether the sampler is known to have other weights than the trainer
+        self.result_figures: dict[str, Any] = {}  # what run.json says of the result, once that is written
         self._waited = 0.0  # the seconds that the last step waited for its batch
         objective, renderer = self.recipe.objective, self.data.renderer
         if objective.sampler == "vllm":
@@ -167,7 +169,7 @@ class ActiveRun:
         if seconds > _SECONDS_TO_RETURN and (stopping.signal_name or stopping.out_of_time(0)):
             # `Ranks.spread` passes this error to every process, so they can all save.
             reason = stopping.reason(is_signal=bool(stopping.signal_name))
-            raise InterruptedStepError(f"{reason}, and a call of {name} had not returned after {seconds:.0f} s")
+            raise InterruptedStepError(f"{reason}, and a call of {name} {HAD_NOT_RETURNED} after {seconds:.0f} s")
         self.guard.interrupt_if_asked()
 
     @contextmanager
@@ -183,9 +185,12 @@ class ActiveRun:
             yield
 
     def measured(self) -> dict[str, float | int | None]:
-        """Return the run's figures so far, such as its step, losses and peak memory, under their keys in run.json."""
+        """Return the run's figures so far, such as its step, losses and peak memory, under their keys in run.json.
+
+        Once the run has written its result, the validation's figure is that of the result.
+        """
         names = "step tokens train_seconds loss first_validation_loss validation_loss first_validation_reward"
-        return {name: getattr(self.progress, name) for name in (*names.split(), "validation_reward", "best_step")} | {
-            "skipped_steps": self.progress.step - self.progress.updates,
-            "peak_used_bytes": max(self.guard.cap.peak(), self.journal.record.get("peak_used_bytes", 0)),
-        }
+        figures = {name: getattr(self.progress, name) for name in (*names.split(), "validation_reward", "best_step")}
+        figures["skipped_steps"] = self.progress.step - self.progress.updates
+        figures["peak_used_bytes"] = max(self.guard.cap.peak(), self.journal.record.get("peak_used_bytes", 0))
+        return figures | self.result_figures

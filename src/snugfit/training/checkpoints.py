@@ -41,15 +41,22 @@ def newest_whole(folder: Path) -> tuple[Path, Progress] | None:
     A warning is printed for each damaged checkpoint that is skipped.
     """
     for path in saved_steps(folder).values():
-        try:
-            state = json.loads((path / "state.json").read_text())
-            for name, expected in state["files"].items():
-                if checksum(path / name) != expected:
-                    raise ValueError(f"{name} is not as it was written")
-            return path, Progress(**state["progress"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            warn(f"The checkpoint {path} is damaged ({error}), and is passed over.")
+        if progress := progress_if_whole(path):
+            return path, progress
     return None
+
+
+def progress_if_whole(path: Path) -> Progress | None:
+    """Return the run's progress at the checkpoint `path`. If that is damaged, warn and return None."""
+    try:
+        state = json.loads((path / "state.json").read_text())
+        for name, expected in state["files"].items():
+            if checksum(path / name) != expected:
+                raise ValueError(f"{name} is not as it was written")
+        return Progress(**state["progress"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        warn(f"The checkpoint {path} is damaged ({error}), and is passed over.")
+        return None
 
 
 def save(

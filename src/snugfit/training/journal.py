@@ -1,6 +1,5 @@
 """Writing the files that describe a run as it goes: run.json, metrics.jsonl, rollouts.jsonl and report.html."""
 
-import errno
 import json
 import math
 import os
@@ -11,40 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import FileLock, Timeout
 
-from snugfit.console import warn
-from snugfit.errors import InputError, SnugfitError, StoppedError, explain_os_error
+from snugfit.console import note, warn
+from snugfit.errors import SnugfitError, StoppedError, explain_os_error
 from snugfit.extras import library_versions
 from snugfit.files import write_json, write_text
 from snugfit.recipe import Recipe
 from snugfit.reporting.page import write_report
 from snugfit.reporting.trackers import Trackers
 from snugfit.runs import FORMAT, RunFolder, whole_lines
+from snugfit.training.output_folder import LOCK_FILE
 
-# Where a drive has no locks, newer filelock leaves a marker file instead, which would outlive a killed run.
-_NEVER_A_MARKER: dict[str, Any] = {"fallback_to_soft": False} if hasattr(FileLock, "fallback_to_soft") else {}
-_NO_LOCKS = {None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL}
-_LOCK = ".lock"
+_OF_THE_ENDING = ("error", "result_step", "beat_start", "stopped_early", "validations_without_gain")
 _SECONDS_BETWEEN_REPORTS = 30
 
 OnStep = Callable[[dict[str, Any]], object]
-
-
-@contextmanager
-def only_writer(run: RunFolder) -> Iterator[None]:
-    """Lock the run folder against a second trainer. The system releases the lock if its holder is killed."""
-    run.path.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
-        try:
-            held.enter_context(FileLock(run.path / _LOCK, timeout=2, **_NEVER_A_MARKER))
-        except Timeout:
-            raise InputError(f"Another process is training in {run.path}. Stop it, or choose a new `output`.") from None
-        except (NotImplementedError, OSError) as error:
-            if getattr(error, "errno", None) not in _NO_LOCKS:
-                raise
-            warn(f"{run.path} is on a drive without locks. Take care that only one process trains there.")
-        yield
 
 
 class Journal:
@@ -57,7 +37,7 @@ class Journal:
     def __init__(self, run: RunFolder, writes: bool, earlier: dict[str, Any], on_step: OnStep | None = None) -> None:
         self.folder, self._writes, self._on_step = run, writes, on_step
         self.record: dict[str, Any] = earlier | {"format": FORMAT, "status": "running", "versions": library_versions()}
-        for key in ("error", "result_step", "stopped_early", "validations_without_gain"):  # These tell how it ended.
+        for key in _OF_THE_ENDING:
             self.record.pop(key, None)
         self._unwritten: list[tuple[str, dict[str, Any]]] = []  # file names, and the lines that wait to be appended
         self._start_of_line: int | None = None  # after a failed write, the file offset where that line begins
@@ -83,6 +63,17 @@ class Journal:
         for file in (self.folder.metrics_file, self.folder.rollouts_file):
             if self._writes and (file.exists() or file == self.folder.metrics_file):
                 write_text(file, "".join(json.dumps(line) + "\n" for line in filter(stays, whole_lines(file))))
+
+    def set_scores_apart(self, names: list[str], step: int) -> None:
+        """Rename the scores so far on the task files `names`, which have changed, so that no new score is compared."""
+        if not (names and self._writes):
+            return
+        lines = whole_lines(self.folder.metrics_file)
+        for scores in (line["pass_at_1"] for line in lines if "pass_at_1" in line):
+            for name in scores.keys() & names:
+                scores[f"{name}-until-step-{step}"] = scores.pop(name)
+        write_text(self.folder.metrics_file, "".join(json.dumps(line) + "\n" for line in lines))
+        note(f"The tasks of {' and '.join(names)} have changed, so their earlier scores are kept under another name.")
 
     @contextmanager
     def recording_the_end(self, measured: Callable[[], dict[str, Any]]) -> Iterator[None]:
@@ -118,7 +109,7 @@ class Journal:
         """
         if not self.folder.exists():
             for file in map(Path, (opened.path for opened in psutil.Process().open_files())):
-                if file.name == _LOCK and RunFolder(file.parent).exists():
+                if file.name == LOCK_FILE and RunFolder(file.parent).exists():
                     self.folder.move_to(file.parent)
                     return True
         return False

@@ -12,7 +12,7 @@ from snugfit.console import note, warn
 from snugfit.data.preparing import Prepared, prepare
 from snugfit.data.sample import Sample
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.evaluating.during_training import check_tasks
+from snugfit.evaluating.during_training import check_can_grade
 from snugfit.extras import require
 from snugfit.files.python_functions import MOVE_TO_A_FILE, given_functions, shown_name, store_function
 from snugfit.model.devices import accelerator
@@ -80,6 +80,7 @@ def check_functions_can_travel(recipe: Recipe, processes: int) -> None:
 
 def inspect(recipe: Recipe) -> tuple[Recipe, PreTrainedConfig, Prepared]:
     """Check the recipe and prepare its data. Return the checked recipe, the model's config and the data."""
+    check_can_grade(recipe)
     config = load_config(recipe.model, recipe.model_overrides, recipe.trust_remote_code)
     if recipe.tuning.adapter and (start := find_model(recipe.tuning.adapter)).adapter:
         check_trained_weights(start)
@@ -89,7 +90,6 @@ def inspect(recipe: Recipe) -> tuple[Recipe, PreTrainedConfig, Prepared]:
         require("bitsandbytes", purpose=f"train.optimizer={recipe.train.optimizer}")
     if recipe.objective.starts_server:
         find_program(recipe.objective.sampler_command)
-    check_tasks(recipe.eval)
     check_trackers(recipe)
     if recipe.push.repo:
         from snugfit.exporting.pushing import check_can_push
@@ -110,9 +110,10 @@ def inspect(recipe: Recipe) -> tuple[Recipe, PreTrainedConfig, Prepared]:
 
 def _check_objective(recipe: Recipe, config: PreTrainedConfig, data: Prepared) -> None:
     objective = recipe.objective
-    if recipe.train.patience and not len(data.validation):
+    if (recipe.train.patience or recipe.train.result == "best") and not len(data.validation):
+        key = "train.patience" if recipe.train.patience else "train.result=best"
         raise InputError(
-            "train.patience needs validation rows, and there are none. Set data.split=[0.9,0.1,0] or data.validation."
+            f"{key} needs validation rows, and there are none. Set data.split=[0.9,0.1,0] or data.validation."
         )
     for location in objective.reward_functions:
         RewardFunction(location).arguments("", "", data.train.question(0))

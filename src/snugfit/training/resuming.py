@@ -5,23 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.console import note, warn
-from snugfit.data.corrections import RENDERING, corrections_since
+from snugfit.data.corrections import corrections_since
 from snugfit.errors import InputError
+from snugfit.files.hub import hub_id
+from snugfit.files.python_functions import shown_name
 from snugfit.recipe import Recipe
 from snugfit.recipe.objective_records import SERVER_KEYS
 from snugfit.recipe.resolving import FUNCTION_KEYS
 from snugfit.recipe.schema import KEYS
 from snugfit.runs import RunFolder
 from snugfit.runs.origins import find_damage
-from snugfit.runs.weight_identity import is_same_base, weights_fingerprint
+from snugfit.runs.run_folder import HUB_KEYS
+from snugfit.runs.weight_identity import is_same_base
 from snugfit.step.settings import Settings
 from snugfit.text import shell_words
+from snugfit.training.active_run import HAD_NOT_RETURNED
 from snugfit.training.checkpoints import saved_steps
+from snugfit.training.finishing import step_of_result
+from snugfit.training.inputs import edited_functions
 
 _LEARNING_TRAIN_KEYS = "batch_size learning_rate schedule warmup weight_decay max_grad_norm optimizer precision shuffle"
-# The adapter is compared by its content instead. A run may move to another sampler, or find its teacher elsewhere.
+# The adapter and the teacher are compared by content instead. A run may move to another sampler or server.
 _FREE_OBJECTIVE_KEYS = ("function_timeout", "sampler", *SERVER_KEYS, "sample_ahead", "teacher_url", "teacher_weights")
-_FREE_TO_CHANGE = {"tuning.adapter", *(f"objective.{key}" for key in _FREE_OBJECTIVE_KEYS)}
+_FREE_TO_CHANGE = {"tuning.adapter", "objective.teacher", *(f"objective.{key}" for key in _FREE_OBJECTIVE_KEYS)}
 # A run refuses to resume if one of these keys has changed.
 LEARNING_KEYS = [
     "seed",
@@ -30,37 +36,20 @@ LEARNING_KEYS = [
     *(key for key in KEYS if key.startswith(("tuning.", "objective.")) and key not in _FREE_TO_CHANGE),
     *(f"train.{name}" for name in _LEARNING_TRAIN_KEYS.split()),
 ]
-_OUR_NAMES = ("adapter", "model", "checkpoints", "recipe.yaml", "manifest.json", "metrics.jsonl", "rollouts.jsonl")
+_DATA_KEYS = ["chat_template", "chat_template_kwargs", *(key for key in KEYS if key.startswith("data."))]
+_DATA_KEYS += ["eval.tasks", "eval.limit"]  # Rows that hold one of those tasks are not trained on.
 
 
-def fingerprints(recipe: Recipe, data: str) -> dict[str, str | None]:
-    """Return identifiers of the contents of a run's model, starting adapter and data, to be compared when it resumes.
-
-    They do not depend on paths, so a run can move to another machine. `data` is the identifier of the prepared data.
-    """
-    adapter = recipe.tuning.adapter
-    return {
-        "model": weights_fingerprint(recipe.model),
-        "adapter": adapter and weights_fingerprint(adapter),
-        "data": data,
-        "rendering": RENDERING,
-    }
-
-
-def continued(run: RunFolder, recipe: Recipe, found: dict[str, str | None]) -> Recipe | None:
+def continued(run: RunFolder, recipe: Recipe, found: dict[str, Any]) -> Recipe | None:
     """Check that `recipe` continues the run in the folder `run`, and return the recipe to resume with.
 
     The result is None if there is nothing to resume. Otherwise its `auto` keys that affect learning have the values
-    that the run was started with. `found` identifies the contents of the present model, adapter and data (see
-    `fingerprints`). If those, or a setting that affects learning, differ from the run's, `InputError` is raised.
+    that the run was started with. `found` identifies the present inputs (see `inputs.fingerprints`).
+    If those, or a setting that affects learning, differ from the run's, `InputError` is raised.
     """
     if not run.exists():
-        if taken := [name for name in _OUR_NAMES if (run.path / name).exists()]:
-            raise InputError(
-                f"{run.path} is not a run, and its {taken[0]} would be overwritten. Choose a new `output`."
-            )
         return None
-    if not saved_steps(run.checkpoints) and not any(run.result(method).exists() for method in ("lora", "full")):
+    if not run.has_weights():
         note(f"The run in {run.path} had saved nothing yet, so it starts from the beginning.")
         return None
 
@@ -70,24 +59,47 @@ def continued(run: RunFolder, recipe: Recipe, found: dict[str, str | None]) -> R
     changes = [_change(key, frozen, recipe) for key in LEARNING_KEYS if _setting(recipe, key) != _setting(frozen, key)]
     if recipe.objective.name != frozen.objective.name:  # That explains why its other keys differ.
         changes = [_change("objective.name", frozen, recipe)]
-    keys_behind = {
-        "model": ["model"],
-        "adapter": ["tuning.adapter"],
-        "data": ["chat_template", "chat_template_kwargs", *(key for key in KEYS if key.startswith("data."))],
-    }
-    for part, keys in keys_behind.items():
-        stored, location = record["fingerprints"][part], recipe.get(keys[0])
-        if found[part] != stored and not (part != "data" and stored and location and is_same_base(stored, location)):
-            named = [_change(key, frozen, recipe) for key in keys if recipe.get(key) != frozen.get(key)]
-            if part == "data" and not (named or changes) and (advice := advice_on_corrections(run)):
-                raise InputError(f"{run.path} was trained on other tokens than this recipe now gives. {advice}")
-            changes += named or [f"the {part} has changed, though its name has not"]
+    stored = record["fingerprints"]
+    changes += _changed_weights(stored, found, frozen, recipe)
+    if found["data"] != stored["data"]:
+        named = [_change(key, frozen, recipe) for key in _DATA_KEYS if recipe.get(key) != frozen.get(key)]
+        if not (named or changes) and (advice := advice_on_corrections(run)):
+            raise InputError(f"{run.path} was trained on other tokens than this recipe now gives. {advice}")
+        changes += named or ["the data has changed, though its name has not"]
+    edited = [shown_name(location) for location in edited_functions(recipe, stored, found)]
+    if not _may_need_mending(record):
+        changes += [f"the code of {name} has changed" for name in edited]
     if changes:
         raise InputError(
             f"{run.path} holds a run that this recipe does not continue: {'; '.join(dict.fromkeys(changes))}. "
             f"Undo that to resume, or choose a new `output`{_how_to_build_on(run, frozen)}."
         )
+    for name in edited:
+        note(f"The code of {name} has changed since the run ended with an error. The run goes on with the new code.")
     return recipe
+
+
+def _changed_weights(stored: dict[str, Any], found: dict[str, Any], frozen: Recipe, recipe: Recipe) -> list[str]:
+    """Describe each of the model, the adapter and the teacher that is not the one which the run began with."""
+    changes = []
+    for part, key in HUB_KEYS.items():
+        was, location = stored.get(part), recipe.get(key)
+        if part != "teacher":
+            is_same = was == found[part] or (was and location and is_same_base(was, location))
+        elif was:
+            is_same = (was, stored["teacher_adapter"]) == (found[part], found["teacher_adapter"])
+        else:  # A served teacher is known only by its name, and so was every teacher before release 0.3.
+            is_same = location == frozen.get(key)
+        if not is_same and location and hub_id(location) == frozen.get(key):
+            changes.append(f"the {part} has changed, though its name has not")
+        elif not is_same:
+            changes.append(_change(key, frozen, recipe))
+    return changes
+
+
+def _may_need_mending(record: dict[str, Any]) -> bool:
+    """Return whether the run ended in a way that a mistake in a reward or a tool can cause."""
+    return record["status"] == "failed" or HAD_NOT_RETURNED in record.get("error", "")
 
 
 def has_more_to_do(run: RunFolder, recipe: Recipe, record: dict[str, Any], steps: int) -> bool:
@@ -108,6 +120,9 @@ def has_more_to_do(run: RunFolder, recipe: Recipe, record: dict[str, Any], steps
     has_given_up = patience is not None and waited >= patience
     if (steps > done and not has_given_up) or record["status"] != "finished" or not result.is_dir():
         return True
+    wanted, saved = step_of_result(run, recipe.train, record.get("best_step"), done), run.saved_steps()
+    if wanted != record.get("result_step", done) and wanted in saved and done in saved:
+        return True
     if damage := find_damage(result):
         warn(f"{result} is damaged: {damage}. It is written again from the checkpoints.")
     return bool(damage)
@@ -123,7 +138,7 @@ def advice_on_corrections(run: RunFolder) -> str:
 
     The advice names the fixes and says how to continue. It is "" if there were none, or if the run has saved nothing.
     """
-    if not (run.exists() and (saved_steps(run.checkpoints) or any(run.result(m).exists() for m in ("lora", "full")))):
+    if not run.has_weights():
         return ""
     corrected = corrections_since(run.record()["fingerprints"].get("rendering"))
     return corrected and (
@@ -171,7 +186,7 @@ def resolved(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
 def _setting(recipe: Recipe, key: str) -> Any:
     """Return the value of the recipe's `key`, in the form that is compared to decide whether a run may resume.
 
-    The location of a user's function loses its folder, so its file can be moved or edited.
+    The location of a user's function loses its folder, so its file can be moved.
     """
     value = recipe.get(key)
     if key in FUNCTION_KEYS:

@@ -13,9 +13,11 @@ from snugfit.errors import SnugfitError, StoppedError, explain_os_error
 from snugfit.exporting.config_files import write_tokenizer
 from snugfit.exporting.tuned_folder import write_tuned_model
 from snugfit.files import new_folder
+from snugfit.files.hub import hub_id
 from snugfit.model.library_internals import mark_as_edited
 from snugfit.runs import ModelSource
 from snugfit.runs.origins import write_origin
+from snugfit.runs.weight_identity import as_fingerprinted, commit_in
 from snugfit.training import checkpoints
 from snugfit.training.active_run import ActiveRun
 
@@ -111,15 +113,18 @@ def _save_pretrained(run: ActiveRun, folder: Path, step: int) -> None:
         whole |= {name: kept for name, kept in policy.model.state_dict().items() if type(kept) is torch.Tensor}
 
     def write() -> None:
+        recipe, fingerprint = run.recipe, run.journal.record["fingerprints"]["model"]
         generation = getattr(policy.core, "generation_config", None) or GenerationConfig()
         if learner.settings.method == "full":
-            recipe = run.recipe
+            base = as_fingerprinted(recipe.model, fingerprint)
             source = ModelSource(
-                recipe.model, recipe.model, overrides=recipe.model_overrides, trust_remote_code=recipe.trust_remote_code
+                base, base, overrides=recipe.model_overrides, trust_remote_code=recipe.trust_remote_code
             )
             write_tuned_model(folder, source, whole or policy.model.state_dict(), policy.precision.weights)
             write_tokenizer(folder, source, renderer)
         else:
+            config = policy.model.peft_config["default"]
+            config.base_model_name_or_path, config.revision = hub_id(recipe.model), commit_in(fingerprint)
             has_added_tokens = getattr(policy.core, "has_added_tokens", False)
             policy.model.save_pretrained(folder, state_dict=whole, save_embedding_layers=has_added_tokens)
             (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form.
@@ -128,6 +133,6 @@ def _save_pretrained(run: ActiveRun, folder: Path, step: int) -> None:
         generation.eos_token_id = [stop for stop in dict.fromkeys([*renderer.stop_ids, *own_stops]) if stop is not None]
         mark_as_edited(generation)
         generation.to_json_file(folder / "generation_config.json")
-        write_origin(folder, step, run.journal.record["fingerprints"]["model"])
+        write_origin(folder, step, fingerprint)
 
     learner.ranks.on_leader(write)

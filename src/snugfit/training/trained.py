@@ -28,8 +28,18 @@ class Trained:
     validation_reward: float | None = None
     best_step: int | None = None
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # pass@1 by task file, `before` and `after`
-    result_step: int | None = None  # with `train.patience`, the step whose weights are the result
+    result_step: int | None = None  # the step whose weights are the result (see `train.result`)
     stopped_early: bool = False  # whether `train.patience` ended the run before its last step
+    beat_start: bool | None = None  # whether any validation was better than that before training, if there was one
+
+    @property
+    def is_no_gain(self) -> bool:
+        """Whether validation found the result no better than the model that the run started from."""
+        if self.first_validation_loss is not None and self.validation_loss is not None:
+            return self.validation_loss >= self.first_validation_loss
+        if self.first_validation_reward is not None and self.validation_reward is not None:
+            return self.validation_reward <= self.first_validation_reward
+        return self.beat_start is False
 
     def _repr_html_(self) -> str:
         """Show the summary in Jupyter, with the run's report in a frame below it."""
@@ -58,10 +68,28 @@ def summary_sentences(trained: Trained) -> list[str]:
     if trained.first_validation_reward is not None and trained.validation_reward is not None:
         before, after = trained.first_validation_reward, trained.validation_reward
         lines.append(f"Validation reward: {before:.3f} before, {after:.3f} after.")
-    if trained.best_step not in (None, trained.step):
-        fate = "is the result" if trained.result_step == trained.best_step else "is kept"
-        lines.append(f"The model was at its best at step {trained.best_step}, whose checkpoint {fate}.")
+    lines += _sentences_on_result(trained)
     for name, last in trained.scores.get("after", {}).items():
         first = trained.scores["before"].get(name)
         lines.append(f"pass@1 on {name}: {'' if first is None else f'{first:.1%} before, '}{last:.1%} after.")
     return lines
+
+
+def _sentences_on_result(trained: Trained) -> list[str]:
+    """Say which step the result is from, unless it is simply the last and the best, and whether it is a gain."""
+    best, result = trained.best_step, trained.result_step
+    if trained.beat_start is False:
+        held = "the weights that it started from" if result == 0 else f"the weights of step {result}"
+        return [
+            "This run never beat its start: no validation was better than the one before training. "
+            f"The result has {held}. Check the data and train.learning_rate."
+        ]
+    if best in (None, trained.step) or (trained.beat_start is None and best != result):
+        return []
+    if best == result:
+        return [f"The model was at its best at step {best}, whose checkpoint is the result."]
+    no_gain = ", and is no better than the start" if trained.is_no_gain else ""
+    return [
+        f"The result is from the last step{no_gain}. Step {best} validated best; to make it the result, repeat the "
+        "command with train.result=best."
+    ]

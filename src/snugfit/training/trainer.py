@@ -1,6 +1,5 @@
 """The `train` function, which prepares the data, makes a plan, and then starts or resumes the run."""
 
-import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from snugfit.console import guarded_streams, note, warn
 from snugfit.data.preparing import Prepared
 from snugfit.data.sample import Sample
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError, os_errors_explained
+from snugfit.exporting.sample_rows import SAMPLE_ROWS_FILE, write_sample_rows
 from snugfit.files import write_json, write_text
 from snugfit.model.devices import is_out_of_memory
 from snugfit.model.dimensions import context_length
@@ -23,28 +23,28 @@ from snugfit.planning.hardware import process_count
 from snugfit.planning.plans import Plan
 from snugfit.planning.wording import describe
 from snugfit.recipe import Recipe, RecipeSource, as_recipe
+from snugfit.recipe.secret_values import with_redacted_texts
 from snugfit.recipe.units import format_duration, format_size
 from snugfit.runs import RunFolder, as_begun, load_recipe
 from snugfit.runs.python_objects import copy_into_run
 from snugfit.runs.run_folder import recipe_text
 from snugfit.runs.stored_json import json_object_or_empty
+from snugfit.runs.validations import result_figures, validations_in
 from snugfit.step.batches import Batches
 from snugfit.step.building import load_learner
 from snugfit.step.learner import Learner
 from snugfit.step.ranks import Ranks, join, launched_count
 from snugfit.text import shell_words
-from snugfit.training import checkpoints, preflight, resuming, spawning
+from snugfit.training import checkpoints, inputs, preflight, resuming, spawning
 from snugfit.training.active_run import ActiveRun
+from snugfit.training.finishing import scores_by_step, train_and_write_result
 from snugfit.training.guarding import PassGuard
-from snugfit.training.health import NotLearningError
-from snugfit.training.journal import Journal, OnStep, only_writer
-from snugfit.training.loop import train_to_the_end
+from snugfit.training.journal import Journal, OnStep
 from snugfit.training.memory_cap import MemoryCap, prefer_expandable_segments
+from snugfit.training.output_folder import check_free, claim_run_folder
 from snugfit.training.progress import Progress
-from snugfit.training.saving import write_result
 from snugfit.training.stopping import Stopping
 from snugfit.training.trained import Trained
-from snugfit.training.validating import score_tasks
 
 
 @os_errors_explained()
@@ -57,6 +57,8 @@ def train(recipe: RecipeSource, *, dry_run: bool = False, on_step: OnStep | None
     if on_step is not None and not callable(on_step):
         raise InputError(f"`on_step` is of the type {type(on_step).__name__}. Give a function that takes one dict.")
     recipe = as_recipe(recipe) if isinstance(recipe, Recipe) else load_recipe(recipe)
+    if not dry_run:
+        check_free(Path(recipe.output))
     prefer_expandable_segments()
     count = process_count(preflight.hardware_here(recipe))
     preflight.check_functions_can_travel(recipe, count)
@@ -74,15 +76,15 @@ def work() -> None:
 def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Trained:
     started, run = time.monotonic(), RunFolder(Path(recipe.output))
     with join(on_cpu=recipe.hardware.gpu.lower() == "cpu") as ranks, ExitStack() as held:
-        recipe, config, data = preflight.inspect(as_begun(recipe))
+        recipe, config, data = preflight.inspect(with_redacted_texts(as_begun(recipe)))
         if recipe.fit.compile is True and (reason := why_cannot_compile(ranks.device)):
             raise InputError(f"{reason} Fix that, or leave fit.compile out.")
         if dry_run:
             return _dry_run(recipe, *preflight.make_plan(recipe, config, data, ranks, None), ranks)
 
-        def claim() -> tuple[dict[str, str | None], Recipe | None, dict[str, Any]]:
-            held.enter_context(only_writer(run))
-            found = resuming.fingerprints(recipe, data.fingerprint)
+        def claim() -> tuple[dict[str, Any], Recipe | None, dict[str, Any]]:
+            held.enter_context(claim_run_folder(run))
+            found = inputs.fingerprints(recipe, data)
             continued = resuming.continued(run, recipe, found)
             return found, continued, run.record() if continued else {}
 
@@ -91,8 +93,8 @@ def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Traine
         steps = Batches(data.train.lengths, recipe).steps
         if not ranks.on_leader(partial(resuming.has_more_to_do, run, recipe, record, steps)):
             resuming.warn_of_missing_metrics(run, record["step"])
-            if ranks.leads and not json_object_or_empty(run.manifest_file):
-                write_json(run.manifest_file, data.manifest)
+            if ranks.leads:
+                _restore_inputs(run, recipe, data)
             keys = "train.patience" if record["step"] < steps else "train.epochs or train.steps"
             note(f"{run.path} has finished already. Raise {keys} to train it further.")
             return _summary(run, recipe, record)
@@ -120,8 +122,9 @@ def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Traine
             ranks.on_leader(partial(_write_inputs, run, recipe, data, is_new=not continued))
             preflight.check_shared_folder(run, ranks)
             journal.rewind(progress.step, progress.is_evaluated)
+            journal.set_scores_apart(inputs.edited_tasks(record.get("fingerprints", {}), fingerprints), progress.step)
             with journal.sending_to_trackers(recipe, progress.step):
-                _train_and_write_result(active)
+                train_and_write_result(active)
         summary = ranks.on_leader(lambda: _summary(run, recipe, run.record()))
         _compare_with_plan(plan, summary)
         if recipe.push.repo:
@@ -166,59 +169,29 @@ def _write_inputs(run: RunFolder, recipe: Recipe, data: Prepared, *, is_new: boo
     copy_into_run(recipe, run.path, is_new=is_new)
     write_text(run.recipe_file, recipe_text(recipe))
     write_json(run.manifest_file, data.manifest)
+    write_sample_rows(run.path, data, are_pairs=recipe.objective.record.rows == "pairs")
 
 
-def _train_and_write_result(run: ActiveRun) -> None:
-    try:
-        train_to_the_end(run)
-    except NotLearningError as error:
-        result = write_result(run, best := _go_back_to_best(run))
-        run.journal.update(result_step=best)
-        raise SnugfitError(f"{error} {result} is the best checkpoint, of step {best}.") from None
-    if run.recipe.train.patience:
-        _write_best_as_result(run)
-    else:
-        write_result(run, run.progress.step)
-
-
-def _write_best_as_result(run: ActiveRun) -> None:
-    progress, best = run.progress, _go_back_to_best(run)
-    write_result(run, best)
-    waited, is_early = progress.validations_without_gain, progress.step < run.batches.steps
-    run.journal.update(result_step=best, stopped_early=is_early, validations_without_gain=waited)
-    if (progress.best_validation_loss or 0) > (progress.first_validation_loss or math.inf):
-        warn("No checkpoint has a lower validation loss than the model had before. Try a lower train.learning_rate.")
-    if run.recipe.eval.tasks and not run.ranks.on_leader(lambda: best in _scores_by_step(run.folder)):
-        with run.serving():  # The server ended with the loop, and had the weights of the last step.
-            score_tasks(run, best)
-
-
-def _go_back_to_best(run: ActiveRun) -> int:
-    """Load the weights of the best checkpoint, if there is one, and return the step that the weights are from."""
-    best = run.progress.best_step
-    saved = run.ranks.on_leader(partial(checkpoints.saved_steps, run.folder.checkpoints))
-    if best is None or best not in saved:
-        return run.progress.step
-    checkpoints.restore_weights(saved[best], run.learner)
-    return best
+def _restore_inputs(run: RunFolder, recipe: Recipe, data: Prepared) -> None:
+    """Write again those files about a finished run's data that are missing or damaged."""
+    if not json_object_or_empty(run.manifest_file):
+        write_json(run.manifest_file, data.manifest)
+    if not json_object_or_empty(run.path / SAMPLE_ROWS_FILE):
+        write_sample_rows(run.path, data, are_pairs=recipe.objective.record.rows == "pairs")
 
 
 def _summary(run: RunFolder, recipe: Recipe, record: dict[str, Any]) -> Trained:
-    stored = {name: value for name, value in record.items() if name in Trained.__dataclass_fields__}
-    if (result_step := record.get("result_step")) is not None:  # The figures are to be those of the result.
-        for line in (line for line in run.metrics() if line["step"] == result_step):
-            stored |= {name: line[name] for name in ("validation_loss", "validation_reward") if name in line}
-    scored = _scores_by_step(run)
+    step = record.get("result_step", record["step"])
+    # Earlier releases did not store the figures of the result, and a damaged metrics.jsonl may have lost them.
+    figures = result_figures(validations_in(run.metrics()), step)
+    record = record | {name: value for name, value in figures.items() if value is not None}
+    scored = scores_by_step(run)
     return Trained(
         output=str(run.path),
         result=str(run.result(recipe.tuning.method)),
-        scores={"before": scored[min(scored)], "after": scored.get(result_step, scored[max(scored)])} if scored else {},
-        **stored,
+        scores={"before": scored.get(0, {}), "after": scored.get(step, {})} if scored else {},
+        **{name: value for name, value in record.items() if name in Trained.__dataclass_fields__},
     )
-
-
-def _scores_by_step(run: RunFolder) -> dict[Any, dict[str, float]]:
-    return {line["step"]: line["pass_at_1"] for line in run.metrics() if "pass_at_1" in line}
 
 
 def _dry_run(recipe: Recipe, plan: Plan, samples: Sequence[Sample], ranks: Ranks) -> Trained:

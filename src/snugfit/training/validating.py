@@ -14,6 +14,7 @@ from snugfit.model.devices import is_out_of_memory
 from snugfit.objectives.objective import Batch
 from snugfit.sampling.rollouts import Rollouts
 from snugfit.step.learner import VALIDATION_ROWS_AT_ONCE
+from snugfit.tasks.trust import Trust
 from snugfit.training.active_run import ActiveRun
 from snugfit.training.folds import loss_by_fold, parts_of_folds, reward_by_fold
 
@@ -92,7 +93,9 @@ def _task_scores(run: ActiveRun, step: int) -> dict[str, float]:
     def score() -> dict[str, float]:
         with run.server.awake() if run.server else policy.autocast():
             sampler = run.server.sampler if run.server else run.local_sampler()
-            return score_model(sampler, run.data.renderer, recipe.eval, samples, step, recipe.data.system)
+            return score_model(
+                sampler, run.data.renderer, recipe.eval, samples, step, recipe.data.system, Trust.of(recipe)
+            )
 
     def unless_out_of_memory(work: Callable[[], dict[str, float]]) -> dict[str, float]:
         try:
