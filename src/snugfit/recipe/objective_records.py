@@ -37,6 +37,8 @@ class ObjectiveRecord:
     extra_keys: Collection[str] = ()  # The `objective` keys that it accepts besides those of its `needs`.
     # Its defaults for the `objective` keys, where they differ from those in schema.py.
     defaults: dict[str, Any] = field(default_factory=dict)
+    # Given the recipe's `objective` section, this returns further defaults, which depend on its other keys.
+    dependent_defaults: Callable[[Any], dict[str, Any]] = lambda _: {}
     # Given the recipe's `objective` section, this returns an error message, or None if the values are valid.
     why_invalid: Callable[[Any], str | None] = lambda _: None
     # A supervised objective trains on the rows as they are. Only such an objective uses dropout. The others
@@ -52,6 +54,10 @@ class ObjectiveRecord:
         """The keys of the recipe's `objective` section that apply to this objective."""
         of_needs = (key for need in self.needs for key in _KEYS_FOR[need].split())
         return {"name", "sampler", *SERVER_KEYS, *self.extra_keys, *of_needs}
+
+    def defaults_given(self, section: Any) -> dict[str, Any]:
+        """Return this objective's defaults for a recipe whose `objective` section is `section`."""
+        return self.defaults | self.dependent_defaults(section)
 
 
 OBJECTIVES = {
@@ -106,6 +112,8 @@ OBJECTIVES = {
         needs=["sampler", "other_model"],
         extra_keys=_TOOL_KEYS.split(),
         defaults={"group_size": 1, "top_k": None},
+        # The reverse KL teaches a weak student little, but it is all that a server's scores allow.
+        dependent_defaults=lambda keys: {} if keys.teacher_url else {"divergence": "forward_kl"},
         loss_remark="divergence from the teacher",
     ),
 }
