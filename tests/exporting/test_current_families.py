@@ -5,18 +5,16 @@ from pathlib import Path
 import pytest
 import runs
 import torch
-from exporting.tuned import IDS, edit_json, logits, read_json, save_run, save_run_of, stock, with_adapter
+from exporting.tuned import edit_json, logits, read_json, save_run, save_run_of, stock, with_adapter
 from oracle import make_learner
 from safetensors.torch import load_file, save_file
 from tiny import CURRENT_FAMILIES, save_tiny_model
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 
 import snugfit
-from snugfit.exporting.four_bit_model import logits_on_4_bits
-from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.tuned_folder import write_tuned_model
 from snugfit.model.weights import lazy_tensors
-from snugfit.runs import ModelSource, find_model
+from snugfit.runs import ModelSource
 
 CLOSE = {"atol": 3e-5, "rtol": 1e-4}
 
@@ -67,14 +65,12 @@ def test_experts_that_the_base_stores_stacked_stay_stacked(monkeypatch):
         for name in CURRENT_FAMILIES
     ],
 )
-def test_the_gap_of_qlora_is_to_the_weights_that_training_rounded(family):
+def test_qlora_can_be_merged_into_the_weights_that_training_rounded(family):
     base = save_as_shipped(family)
     learner = make_learner(base, "qlora")
-    run = save_run_of(learner, base, "run")
-    rounded = logits_on_4_bits(TrainedModel(find_model(run)), IDS[0].tolist())
-    torch.testing.assert_close(rounded, logits(learner.policy.model)[0], atol=1e-4, rtol=1e-4)
-    assert snugfit.export(run, out="out").verification.logit_gap > 1e-3
-    torch.testing.assert_close(logits(stock("out")), logits(with_adapter(base, "run/adapter")), **CLOSE)
+    found = snugfit.export(save_run_of(learner, base, "run"), out="out").verification
+    torch.testing.assert_close(logits(stock("out")), logits(learner.policy.model), atol=1e-4, rtol=1e-4)
+    assert found.compared_with_4_bits and found.logit_gap < 1e-4
 
 
 def test_experts_that_training_left_in_16_bits_are_not_rounded():
@@ -82,7 +78,8 @@ def test_experts_that_training_left_in_16_bits_are_not_rounded():
     run = save_run(base, "run", recipe={"tuning": {"method": "qlora", "quantize_experts": False}})
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     expected = logits(with_adapter(base, "run/adapter", quantization_config=nf4, device_map="cpu").train())
-    torch.testing.assert_close(logits_on_4_bits(TrainedModel(find_model(run)), IDS[0].tolist()), expected[0], **CLOSE)
+    snugfit.export(run, out="out")
+    torch.testing.assert_close(logits(stock("out")), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("family", CURRENT_FAMILIES)
@@ -155,10 +152,10 @@ def test_a_quantized_base_is_exported_dequantized(family, store, cli):
     edit_json(base / "config.json", quantization_config=settings)
     save_run_of(make_learner(base, tuning={"targets": ("q_proj",)}), base, "run")
 
-    assert "dequantized" in cli("export", "run", "--out", "out").err
+    assert "dequantized" in cli("export", "run", "--out", "out", "--dtype", "f32").err
     assert "quantization_config" not in read_json("out/config.json")
     torch.testing.assert_close(logits(stock("out")), logits(with_adapter(plain, "run/adapter")), **CLOSE)
-    assert snugfit.export("run", out="narrow", dtype="bf16").verification.unchecked == []
+    assert snugfit.export("run", out="narrow").verification.unchecked == []
     assert load_file("narrow/model.safetensors").keys() == weights.keys()
 
 

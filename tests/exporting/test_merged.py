@@ -124,18 +124,6 @@ def test_rank_stabilised_and_uneven_scales_are_kept(tiny_model):
     assert_same_logits("out", with_adapter(tiny_model, "adapter"))
 
 
-def test_a_run_in_fp32_keeps_a_small_update_that_bf16_would_round_away(cli):
-    base = save_tiny_model("base", dtype=torch.bfloat16)
-    save_run(base, "run", size=1e-4)
-    assert cli("export", "run", "--out", "wide", "--json").json["dtype"] == "f32"
-    assert_same_logits("wide", with_adapter(base, "run/adapter"))
-    assert read_json("wide/config.json")["dtype"] == "bfloat16"
-
-    narrow = cli("export", "run", "--out", "narrow", "--dtype", "bf16")
-    assert dtypes("narrow") == {torch.bfloat16}
-    assert "nearly as much as the tuning" in narrow.err
-
-
 def test_a_run_in_16_bits_keeps_the_type_of_its_base_unless_told():
     save_run(save_tiny_model("base", dtype=torch.bfloat16), "run", precision="fp16")
     assert snugfit.export("run").path == Path("run/merged")
@@ -148,31 +136,6 @@ def test_a_run_in_16_bits_keeps_the_type_of_its_base_unless_told():
 def test_values_too_large_for_f16_are_refused(tiny_model, cli):
     outcome = cli("export", save_adapter(tiny_model, "adapter", size=1e6), "--out", "out", "--dtype", "f16")
     assert (outcome.code, "--dtype bf16" in outcome.err, Path("out").exists()) == (2, True, False)
-
-
-def test_qlora_merges_into_16_bits_and_reports_the_gap_to_the_4_bit_model():
-    base = save_tiny_model("base", dtype=torch.float16)
-    result = snugfit.export(save_run(base, "run", method="qlora", size=1e-3), out="out")
-    assert dtypes("out") == {torch.float16}
-    assert "quantization_config" not in read_json("out/config.json")
-    merged, wanted = logits(stock("out")), logits(with_adapter(base, "run/adapter"))
-    assert (merged - wanted).norm() < 0.2 * (logits(stock(base)) - wanted).norm()
-
-    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    # In evaluation mode, on a CPU with AVX512-BF16, bitsandbytes repacks the weights for a kernel that fails on layers
-    # as small as these. The model has no dropout, so training mode gives the same logits on every CPU.
-    trained = logits(with_adapter(base, "run/adapter", quantization_config=nf4, device_map="cpu").train())
-    assert result.verification.logit_gap == pytest.approx((merged - trained).abs().max().item(), rel=0.5)
-    assert result.verification.compared_with_4_bits and "4 bits" in dict(verifying.findings(result.verification))
-
-
-def test_a_wider_type_is_not_advised_for_a_gap_that_comes_from_the_4_bit_base(monkeypatch, cli):
-    def sure_to_stop(trained, ids):
-        return trained.logits(ids).index_fill(1, torch.tensor(trained.stop_ids), 30)
-
-    monkeypatch.setattr(verifying, "logits_on_4_bits", sure_to_stop)
-    outcome = cli("export", save_run(save_tiny_model("base"), "run", method="qlora"), "--out", "out", "--dtype", "f32")
-    assert outcome.code == 0 and "on the 4-bit base" in outcome.err and "wider" not in outcome.err
 
 
 def test_the_export_has_the_template_and_end_token_of_the_training(tiny_model):
@@ -331,6 +294,29 @@ def test_nothing_but_an_earlier_export_is_replaced(tiny_model, cli, out):
     before = set(Path().rglob("*"))
     assert cli("export", "run", "--out", out).code == 2
     assert set(Path().rglob("*")) == before
+
+
+def test_an_export_whose_template_the_user_edited_is_not_replaced(tiny_model, cli):
+    snugfit.export(tiny_model, out="out", verify=False)
+    Path("out/chat_template.jinja").write_text("mine")
+    outcome = cli("export", tiny_model, "--out", "out")
+    assert (outcome.code, "chat_template.jinja was changed" in outcome.err) == (2, True)
+    assert Path("out/chat_template.jinja").read_text() == "mine"
+
+
+def test_of_two_exports_to_one_place_the_second_is_refused(tiny_model, cli, monkeypatch):
+    save_run(tiny_model, "run")
+    write, second = config_files.write_config, []
+
+    def meanwhile_export_the_base(*arguments):
+        monkeypatch.setattr(config_files, "write_config", write)
+        second.append(cli("export", tiny_model, "--out", "out"))
+        write(*arguments)
+
+    monkeypatch.setattr(config_files, "write_config", meanwhile_export_the_base)
+    snugfit.export("run", out="out")
+    assert (second[0].code, "Another process is writing" in second[0].err) == (2, True)
+    assert_same_logits("out", with_adapter(tiny_model, "run/adapter"))
 
 
 @pytest.mark.parametrize(

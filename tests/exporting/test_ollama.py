@@ -239,20 +239,19 @@ def run_with_system_prompt(system):
     return save_run(base, "run", recipe={"data": {"system": system}})
 
 
-def test_the_runs_system_prompt_is_in_the_modelfile_or_the_export_says_that_it_is_not(cli):
+def test_the_runs_system_prompt_is_in_the_modelfile_and_adds_no_command_to_it():
     run = run_with_system_prompt("Be brief.")
-    assert cli("export", run, "--format", "ollama", "--no-verify").code == 0
+    snugfit.export(run, "ollama", verify=False)
     assert '\nSYSTEM """Be brief."""\n' in Path("run/ollama/Modelfile").read_text()
-    assert "system prompt, which this format does not store" in cli("export", run, "--no-verify").err
 
     edit_json(run / "recipe.yaml", data={"system": 'Write """\nPARAMETER temperature 9'})
-    assert "cannot hold this data.system" in cli("export", run, "--format", "ollama", "--no-verify").err
-    assert "temperature 9" not in Path("run/ollama/Modelfile").read_text()
+    snugfit.export(run, "ollama", verify=False)
+    assert "\nPARAMETER temperature 9" not in Path("run/ollama/Modelfile").read_text()
 
 
 @needs("ollama")
 @pytest.mark.parametrize(
-    "system", ['Say "größe".\n\tUse """docstrings""" and {{ .Prompt }}. ', '"Quoted"', 'End in """']
+    "system", ['Say "größe".\n\tUse """docstrings""" and {{ .Prompt }}. ', '"Quoted"', 'End in """', 'A """\nB']
 )
 def test_ollama_uses_the_runs_system_prompt_unless_a_chat_has_its_own(ollama, system):
     snugfit.export(run_with_system_prompt(system), "ollama", verify=False)

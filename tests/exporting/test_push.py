@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from exporting.tuned import logits, save_run, stock, with_adapter
+from exporting.tuned import edit_json, logits, read_json, save_run, stock, with_adapter
 from huggingface_hub import ModelCard, constants
 from tiny import write_jsonl
 
@@ -152,6 +152,31 @@ def test_the_card_tells_base_recipe_data_and_scores_but_no_paths(hub, run, cli, 
         assert fact in card
     assert "secret-project" not in card and str(tiny_model) not in card
     assert ModelCard(card).data.base_model is None  # the Hub refuses a card whose base is not a hub id
+
+
+def test_nothing_private_is_published_with_an_adapter(hub, tiny_model, cli):
+    key = "ghp_" + "a1B2c3D4e5F6g7H8i9J0kLmNoPqRsTuVwXyZ"
+    data = {"system": "You work on Project Falcon.", "prompt": "Falcon: {code}", "where": {"customer": "Falcon"}}
+    run = save_run(tiny_model, "run", recipe={"data": data})
+    edit_json(run / "adapter/tokenizer_config.json", name_or_path=str(tiny_model), token=key)
+    assert cli("push", run, "me/coder", "--public").code == 0
+    files = hub.repos["me/coder"]["files"]
+    for private in ("Falcon", str(tiny_model.parent), key):
+        assert not [name for name, content in files.items() if private.encode() in content]
+    assert b"PeftModel.from_pretrained(base_model" in files["README.md"]
+    assert read_json(run / "adapter/adapter_config.json")["base_model_name_or_path"] == str(tiny_model)
+
+
+def test_an_export_and_a_written_card_are_published_without_secrets(hub, tiny_model, cli):
+    key = "ghp_" + "a1B2c3D4e5F6g7H8i9J0kLmNoPqRsTuVwXyZ"
+    snugfit.export(save_run(tiny_model, "run", recipe={"data": {"system": "Project Falcon"}}), out="m", verify=False)
+    edit_json("m/config.json", _name_or_path="/home/someone/base")
+    cli("push", "m", "me/coder")
+    files = hub.repos["me/coder"]["files"]
+    assert b"Falcon" not in files["README.md"] and b"someone" not in files["config.json"]
+    Path("m/README.md").write_text(f"Log in with {key}.")
+    cli("push", "m", "me/coder")
+    assert files["README.md"] == b"Log in with REDACTED."
 
 
 def test_a_checkpoint_does_not_pass_for_the_final_model(hub, run, cli):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from exporting.tuned import edit_json, save_run
+from tiny import save_tiny_model
 
 import snugfit
 
@@ -43,7 +44,7 @@ def test_each_format_prints_its_server(tiny_model, cli):
 def test_a_model_that_is_too_large_for_its_card_is_served_in_4_bits_with_its_adapter(tiny_model, rank, flag):
     save_run(tiny_model, Path("run"), rank=rank)
     edit_json(Path("run/run.json"), plan={"gpu": "t4"})
-    (merged,) = commands("run")
+    (merged,) = commands("run", dtype="bf16")
     assert value(merged, "--dtype") == "half"
 
     edit_json(Path("run/run.json"), plan={"gpu": "a small card", "available_bytes": 2**30})
@@ -59,3 +60,15 @@ def test_an_adapter_that_vllm_cannot_load_is_not_offered_to_it(tiny_model, cli):
     edit_json(Path("run/run.json"), plan={"gpu": "a small card", "available_bytes": 2**30})
     _, smaller = commands("run")
     assert smaller[:2] == ["snugfit", "export"] and value(smaller, "--dtype") == "q4_k_m"
+
+
+def test_an_adapter_that_vllm_would_partly_ignore_is_not_offered_to_it():
+    save_run(save_tiny_model("base", "glm4_moe_lite").resolve(), Path("run"), targets=["kv_b_proj", "o_proj"])
+    edit_json(Path("run/run.json"), plan={"gpu": "a small card", "available_bytes": 2**30})
+    assert commands("run")[1][:2] == ["snugfit", "export"]
+
+
+def test_an_adapter_is_served_with_the_template_that_has_its_system_prompt(tiny_model):
+    save_run(tiny_model, Path("run"), recipe={"data": {"system": "Be brief."}})
+    edit_json(Path("run/run.json"), plan={"gpu": "a small card", "available_bytes": 2**30})
+    assert "Be brief." in Path(value(commands("run")[1], "--chat-template")).read_text()

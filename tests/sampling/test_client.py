@@ -43,7 +43,8 @@ def test_a_served_answer_carries_text_counts_and_reason(model, streams, form):
     assert (request["model"], request.get("suffix")) == ("coder:7b", form.get("suffix"))
     if model.startswith("ollama"):
         assert (request["path"], request["key"]) == ("/api/generate" if form else "/api/chat", None)
-        assert request["options"] == {"num_predict": 9, "temperature": 0, "top_p": 1, "top_k": 0, "repeat_penalty": 1}
+        plain = {"temperature": 0, "top_p": 1, "top_k": 0, "repeat_penalty": 1}
+        assert request["options"] == plain | {"num_predict": 9, "num_ctx": 8192}
     else:
         assert request["path"] == ("/v1/completions" if form else "/v1/chat/completions")
         assert (request["key"], request["max_tokens"], request["temperature"]) == ("Bearer made-up", 9, 0)
@@ -228,3 +229,10 @@ def test_content_in_parts_is_joined_without_its_reasoning():
     parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     with serving(lambda _: completion(parts, "stop")) as server:
         assert Client("openai:coder", base_url=server.url).generate("Hello").text == "ab"
+
+
+def test_ollama_is_asked_for_one_context_that_holds_every_prompt_and_its_answer():
+    with serving(lambda _: "ok") as server:
+        sampler = Client("ollama:coder", base_url=server.url).sampler
+        list(sampler.as_finished(["short", "x = 1\n" * 5000], SamplingSettings(2000)))
+    assert [(request["options"]["num_ctx"], request["shift"]) for request in server.requests] == [(32768, False)] * 2

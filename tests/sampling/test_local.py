@@ -11,7 +11,7 @@ from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.sampling.decoding import padded, slots
 from snugfit.sampling.decoding.decoder import suits
 from snugfit.sampling.local import LocalSampler
-from snugfit.sampling.sampler import SamplingSettings
+from snugfit.sampling.sampler import Gap, SamplingSettings
 
 PROMPTS = [list(range(10, 33)), [40, 41, 42], [50], [40, 41, 42], list(range(60, 72))]
 
@@ -201,3 +201,20 @@ def test_a_broken_model_is_reported(renderer):
     model.lm_head.weight.data[3] = torch.nan
     with pytest.raises(SnugfitError, match="not finite"):
         LocalSampler(model, renderer).sample(PROMPTS, SamplingSettings())
+
+
+@pytest.mark.parametrize(
+    ("markers", "end"),
+    [
+        *(("<|fim_{}|>", end) for end in ("<|file_sep|>", "<|fim_pad|>", "<|repo_name|>", "<|fim_prefix|>")),
+        ("<fim_{}>", "<file_sep>"),
+    ],
+)
+def test_a_gap_ends_where_another_file_or_gap_would_begin(markers, end):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([*map(markers.format, ("prefix", "suffix", "middle")), end])
+    model = build(vocab_size=len(tokenizer))
+    model.lm_head = torch.nn.Linear(model.config.hidden_size, len(tokenizer))
+    model.lm_head.bias.data[tokenizer.convert_tokens_to_ids(end)] = 100
+    answer = LocalSampler(model, Renderer(tokenizer)).complete(Gap("return ", "\n"), SamplingSettings(5))
+    assert (answer.text, answer.finish_reason) == ("", "stop")

@@ -28,7 +28,7 @@ def export(
     check_name(run)
     find_model(run)
     from snugfit.exporting import exporter
-    from snugfit.exporting.verifying import findings
+    from snugfit.exporting.verification import findings
 
     result = exporter.export(run, format, out, dtype=dtype, verify=verify, trust_remote_code=trust_remote_code)
     print(result.headline())

@@ -10,6 +10,7 @@ from typing import Any
 from snugfit.errors import DoesNotFitError, InputError, os_errors_explained
 from snugfit.files import new_file, new_folder, write_json
 from snugfit.recipe.units import format_size
+from snugfit.runs.origins import checksum
 from snugfit.runs.stored_json import json_object_or_empty
 
 RECORD = "export.json"
@@ -17,19 +18,20 @@ GGUF_RECORD = "snugfit.export"  # the key under which a GGUF file carries the sa
 _SMALL_FILES = 32 * 2**20  # bytes to allow for the tokenizer and configs
 
 
-def check_replaceable(out: Path, *, single_file: bool) -> None:
-    """Refuse an `out` that holds anything other than an earlier export."""
-    if not out.exists():
-        return
+def is_earlier_export(out: Path, *, single_file: bool) -> bool:
+    """Return whether `out` holds nothing but an earlier export, whose configs and templates have not been edited."""
     if single_file:
-        ours = out.is_file() and read_record(out) is not None
-    else:
-        if (out / RECORD).is_file() and read_record(out) is None:
-            raise InputError(f"{out / RECORD} is damaged, so {out} may hold more than an export. Remove that folder.")
-        written = {RECORD, *(read_record(out) or {}).get("files", [])}
-        ours = out.is_dir() and all(path.name in written for path in out.iterdir())
-    if not ours:
-        raise InputError(f"{out} exists, and holds more than an earlier export. Choose another --out, or remove it.")
+        return out.is_file() and read_record(out) is not None
+    if not out.is_dir():
+        return False
+    record = read_record(out)
+    if (out / RECORD).is_file() and record is None:
+        raise InputError(f"{out / RECORD} is damaged, so {out} may hold more than an export. Remove that folder.")
+    written, checksums = {RECORD, *(record or {}).get("files", [])}, (record or {}).get("checksums", {})
+    for path in sorted(out.iterdir()):
+        if path.name in checksums and path.is_file() and checksum(path) != checksums[path.name]:
+            raise InputError(f"{path} was changed after it was exported. Choose another --out, or remove that file.")
+    return all(path.name in written for path in out.iterdir())
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -44,7 +46,9 @@ def read_record(path: Path) -> dict[str, Any] | None:
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
-    write_json(folder / RECORD, record | {"files": sorted(path.name for path in folder.iterdir())})
+    files = sorted(folder.iterdir())
+    checksums = {path.name: checksum(path) for path in files if path.suffix not in (".safetensors", ".gguf")}
+    write_json(folder / RECORD, record | {"files": [path.name for path in files], "checksums": checksums})
 
 
 @contextmanager
@@ -52,11 +56,10 @@ def staged(out: Path, needed_bytes: int, *, single_file: bool) -> Iterator[Path]
     """Check that the disk has room, and yield a temporary file or folder that replaces `out` if the block succeeds."""
     needed = needed_bytes + _SMALL_FILES
     with os_errors_explained(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(out.parent).free) < needed:
+            raise DoesNotFitError(
+                f"The export needs {format_size(needed)} of disk; {out.parent} has {format_size(free)}. "
+                "Free some space, or choose another --out or a smaller --dtype."
+            )
         with new_file(out) if single_file else new_folder(out) as partial:
-            if (free := shutil.disk_usage(out.parent).free) < needed:
-                raise DoesNotFitError(
-                    f"The export needs {format_size(needed)} of disk; {out.parent} has {format_size(free)}. "
-                    "Free some space, or choose another --out or a smaller --dtype."
-                )
             yield partial

@@ -1,8 +1,10 @@
 """`export` writes a model that other programs can load, and verifies it against the trained one."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,26 @@ import torch
 from snugfit.console import note, warn
 from snugfit.errors import InputError, os_errors_explained
 from snugfit.exporting import config_files
-from snugfit.exporting.destination import check_replaceable, read_record, staged, write_record
+from snugfit.exporting.destination import is_earlier_export, read_record, staged, write_record
 from snugfit.exporting.formats import NotForGgufError, checked_dtype, converter_commands
+from snugfit.exporting.four_bit_base import choose_base
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.model_card import card_facts
 from snugfit.exporting.replacing import with_parameters
-from snugfit.exporting.serving import ServingAdvice, serving_advice
+from snugfit.exporting.rounding import FLOAT_TYPES, rounded_to
+from snugfit.exporting.serving import ServingAdvice, served_length, serving_advice
 from snugfit.exporting.streamed_model import StreamedModel
-from snugfit.exporting.verifying import Verification, compare_logits, findings, verify_merged
+from snugfit.exporting.verification import Verification, findings
+from snugfit.exporting.verifying import compare_models, verify_merged
 from snugfit.extras import require
+from snugfit.files import claim_output
 from snugfit.files.hub import model_file
 from snugfit.model.loading import load_config
-from snugfit.model.weights.lazy_tensors import size_of, write_checkpoint
+from snugfit.model.weights.lazy_tensors import Checkpoint, size_of, write_checkpoint
 from snugfit.recipe.units import format_size
 from snugfit.runs import ModelSource, find_loadable
 from snugfit.text import html_table
 
-_FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 _ADAPTER_FILES = (
     *("adapter_model.safetensors", "adapter_model.bin", "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
@@ -36,6 +41,8 @@ _STORED = {"fp8": "FP8", "mxfp4": "MXFP4", "bnb4": "bitsandbytes' 4 bits"}
 _GGUF = "model.gguf"
 _NOT_IN_OLLAMA = "Ollama itself; its template was compared with the model's as text"
 _SKIPPED = "everything: verification was switched off"
+# This runs the check that it is given, unless verification is switched off.
+_Verifier = Callable[[Callable[[], Verification]], Verification]
 
 
 @dataclass(frozen=True)
@@ -87,20 +94,22 @@ def export(
     if any(Path(used).resolve().is_relative_to(path) for used in (source.base, source.tokenizer, Path.cwd())):
         raise InputError(f"{out} holds the model that is exported, or is the current folder. Choose another --out.")
     single_file = format == "gguf" and path.suffix.lower() == ".gguf"
-    check_replaceable(path, single_file=single_file)
-    if path.is_dir() and (earlier := (read_record(path) or {}).get("format", format)) != format:
-        note(f"{out} holds an export in the format {earlier}, which this one, in {format}, replaces.")
-    try:
-        if format != "merged":
-            _check_gguf(source, dtype)
-        trained = TrainedModel(source)
-        dtype, verification = _export(path, trained, format, dtype, single_file, verify)
-    except NotForGgufError as error:
-        file = path if single_file else path.with_name(f"{path.name}.gguf")
-        raise InputError(f"{error} {converter_commands(str(run), file, dtype)}") from None
-    size = sum(file.stat().st_size for file in ([path] if single_file else path.iterdir()))
+    with claim_output(
+        path, remedy="Choose another --out.", is_ours=partial(is_earlier_export, single_file=single_file)
+    ):
+        if path.is_dir() and (earlier := (read_record(path) or {}).get("format", format)) != format:
+            note(f"{out} holds an export in the format {earlier}, which this one, in {format}, replaces.")
+        try:
+            if format != "merged":
+                _check_gguf(source, dtype)
+            trained = TrainedModel(source)
+            dtype, verification = _export(path, trained, format, dtype, single_file, verify)
+        except NotForGgufError as error:
+            file = path if single_file else path.with_name(f"{path.name}.gguf")
+            raise InputError(f"{error} {converter_commands(str(run), file, dtype)}") from None
+        size = sum(file.stat().st_size for file in ([path] if single_file else path.iterdir()))
     shown = Path(out).expanduser()
-    return Export(shown, format, dtype, size, verification, source.step, serving_advice(trained, shown, format))
+    return Export(shown, format, dtype, size, verification, source.step, serving_advice(trained, shown, format, dtype))
 
 
 def _export(
@@ -108,17 +117,26 @@ def _export(
 ) -> tuple[str, Verification]:
     """Write the export, and return the dtype of its weights and the verification."""
     source = trained.source
-    for warning in trained.renderer.warnings:
+    for warning in trained.training_renderer.warnings:
         warn(warning)
     if trained.stored_format:
         note(f"{source.base} is stored in {_STORED[trained.stored_format]}. The export has its weights dequantized.")
-    if format != "ollama" and source.run and source.run.recipe().data.system:
-        note("The run was trained with a system prompt, which this format does not store. Send it with each request.")
-    record = {"format": format, **card_facts(source)}
+    if trained.system and not trained.renderer.has_chat_template:
+        note("This model takes plain text and not chats, so begin each prompt with data.system and a blank line.")
+    merge_losses = choose_base(trained) if source.quantized else None
+
+    def verified(check: Callable[[], Verification]) -> Verification:
+        found = Verification(unchecked=[_SKIPPED])
+        if verify:
+            note("Reading the export back")
+            found = check()
+        return replace(found, merge_losses=merge_losses, compared_with_4_bits=not trained.has_original_base)
+
+    record = {"format": format, "context_length": served_length(trained), **card_facts(source)}
     if format == "merged":
-        return _export_merged(out, trained, record, dtype, verify)
+        return _export_merged(out, trained, record, dtype, verified)
     dtype = "f16" if dtype == "auto" else dtype
-    return dtype, _export_gguf(out, trained, record | {"dtype": dtype}, single_file, verify)
+    return dtype, _export_gguf(out, trained, record | {"dtype": dtype}, single_file, verified)
 
 
 def _downloaded_adapter(name: str) -> Path | None:
@@ -134,30 +152,41 @@ def _downloaded_adapter(name: str) -> Path | None:
 
 
 def _export_merged(
-    out: Path, trained: TrainedModel, record: dict[str, Any], dtype: str, verify: bool
+    out: Path, trained: TrainedModel, record: dict[str, Any], dtype: str, verified: _Verifier
 ) -> tuple[str, Verification]:
     """Write a transformers model folder, and return the dtype of its weights and the verification."""
-    source, chosen = trained.source, _FLOATS.get(dtype)
-    keep_fp32 = chosen is None and _trained_in_fp32(source)
-    config, checkpoint = with_parameters(trained, trained.changed_parameters(torch.float32 if keep_fp32 else None))
-    if chosen:
-        checkpoint = {name: tensor.stored_as(chosen) for name, tensor in checkpoint.items()}
-    else:
-        sizes = {name: sum(t.nbytes for t in checkpoint.values() if t.dtype == kind) for name, kind in _FLOATS.items()}
-        dtype = "f32" if keep_fp32 and sizes["f32"] else max(sizes, key=sizes.__getitem__)
+    config, exact = with_parameters(trained, trained.changed_parameters())
+    checkpoint = _rounded(exact, trained, dtype)
+    sizes = {name: sum(t.nbytes for t in checkpoint.values() if t.dtype == kind) for name, kind in FLOAT_TYPES.items()}
+    dtype = max(sizes, key=sizes.__getitem__)
+    coarsest = max(filter(sizes.get, sizes), key=lambda name: torch.finfo(FLOAT_TYPES[name]).eps)
 
     with staged(out, size_of(checkpoint), single_file=False) as folder:
         note(f"Writing {format_size(size_of(checkpoint))} of weights")
         write_checkpoint(folder, checkpoint)
-        config_files.write_config(folder, source, config, chosen)
-        config_files.write_tokenizer(folder, source, trained.renderer)
-        config_files.write_generation_config(folder, source, trained.stop_ids)
-        verification = Verification(unchecked=[_SKIPPED])
-        if verify:
-            note("Reading the export back")
-            verification = verify_merged(folder, trained, dtype)
+        # A loader converts the weights to the config's type, so that must be the type in which they are stored.
+        config_files.write_config(folder, trained.source, config, FLOAT_TYPES[dtype])
+        config_files.write_tokenizer(folder, trained.source, trained.renderer)
+        config_files.write_generation_config(folder, trained.source, trained.stop_ids)
+        verification = verified(partial(verify_merged, folder, trained, coarsest))
         write_record(folder, record | {"dtype": dtype, "verification": asdict(verification)})
     return dtype, verification
+
+
+def _rounded(exact: Checkpoint, trained: TrainedModel, dtype: str) -> Checkpoint:
+    """Round the tensors to `dtype`. With `auto`, each is no wider than it was before tuning.
+
+    A server would load a wider export in 16 bits all the same, and would round a small update away as it did so.
+    """
+    if dtype != "auto":
+        return {name: rounded_to(FLOAT_TYPES[dtype], name, tensor) for name, tensor in exact.items()}
+    before, rounded = trained.start.checkpoint if trained.start else {}, {}
+    for name, tensor in exact.items():
+        original = before.get(name, tensor).dtype
+        rounded[name] = rounded_to(
+            original if original.itemsize < tensor.dtype.itemsize else tensor.dtype, name, tensor
+        )
+    return rounded
 
 
 def _check_gguf(source: ModelSource, dtype: str) -> None:
@@ -173,7 +202,7 @@ def _check_gguf(source: ModelSource, dtype: str) -> None:
 
 
 def _export_gguf(
-    out: Path, trained: TrainedModel, record: dict[str, Any], single_file: bool, verify: bool
+    out: Path, trained: TrainedModel, record: dict[str, Any], single_file: bool, verified: _Verifier
 ) -> Verification:
     """Write a GGUF file, and for the format ollama also a Modelfile."""
     from snugfit.exporting import llama_cpp
@@ -184,33 +213,24 @@ def _export_gguf(
     file = GgufFile(trained, dtype if is_direct else "f16", record)
     modelfile_text = modelfile(_GGUF, trained) if record["format"] == "ollama" else None
 
+    def read_back(path: Path) -> Verification:
+        reloaded = StreamedModel(file.config, file.read_back(path), trained.source.trust_remote_code)
+        found = compare_models(reloaded, trained, dtype)
+        llama_cpp.verify_in_llama_cpp(found, path, trained, dtype)
+        return found
+
     # The quantized file takes less than a byte for each weight, and for a while the f16 file exists beside it.
-    with staged(out, file.nbytes + (0 if is_direct else file.parameters), single_file=single_file) as partial:
+    with staged(out, file.nbytes + (0 if is_direct else file.parameters), single_file=single_file) as scratch:
         note(f"Writing {format_size(file.nbytes)} of weights")
-        path = partial if single_file else partial / _GGUF
+        path = scratch if single_file else scratch / _GGUF
         if is_direct:
             file.write(path)
         else:
             llama_cpp.write_quantized(file, path, dtype)
-        verification = Verification(unchecked=[_SKIPPED])
-        if verify:
-            note("Reading the export back")
-            reloaded = StreamedModel(file.config, file.read_back(path), trained.source.trust_remote_code)
-            verification = compare_logits(reloaded, trained, dtype)
-            llama_cpp.verify_in_llama_cpp(verification, path, trained, dtype)
+        verification = verified(partial(read_back, path))
         if modelfile_text:
-            (partial / "Modelfile").write_text(modelfile_text, encoding="utf-8", newline="\n")
+            (scratch / "Modelfile").write_text(modelfile_text, encoding="utf-8", newline="\n")
             verification.unchecked.append(_NOT_IN_OLLAMA)
         if not single_file:
-            write_record(partial, record | {"verification": asdict(verification)})
+            write_record(scratch, record | {"verification": asdict(verification)})
     return verification
-
-
-def _trained_in_fp32(source: ModelSource) -> bool:
-    """Return whether the adapter was trained on an fp32 base model.
-
-    If so, rounding the merged weights to 16 bits may lose much of what the adapter has learned.
-    """
-    return bool(
-        source.run and source.adapter and not source.quantized and source.run.recipe().train.precision == "fp32"
-    )

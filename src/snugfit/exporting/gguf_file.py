@@ -17,11 +17,13 @@ from snugfit.exporting.gguf_tensors import head_size, must_be_f32, placements
 from snugfit.exporting.gguf_vocabulary import add_vocabulary
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.replacing import with_parameters
+from snugfit.exporting.rounding import rounded_to
 from snugfit.model.families import family_of
 from snugfit.model.weights.lazy_tensors import Checkpoint, LazyTensor, checked_cast
 
 DIRECT_TYPES = ("f32", "bf16", "f16", "q8_0")
 _Type = gguf.GGMLQuantizationType
+_16_BITS = {_Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
 
 
 class GgufFile:
@@ -80,10 +82,12 @@ class GgufFile:
             (file,) = writer.fout or []
             for name, tensor in self._tensors.items():
                 writer.write_padding(file, file.tell())
-                for block in tensor.blocks():
-                    if self._types[name] == _Type.F16:
-                        file.write(checked_cast(name, block, torch.float16).numpy().tobytes())
-                    else:
+                if dtype := _16_BITS.get(self._types[name]):
+                    for block in rounded_to(dtype, name, tensor).blocks():
+                        file.write(checked_cast(name, block, dtype).contiguous().view(torch.uint8).numpy().data)
+                else:
+                    # The base's weights lie anywhere between q8_0's values, so rounding to the nearest favours none.
+                    for block in tensor.blocks():
                         file.write(gguf.quantize(block.float().numpy(), self._types[name]).tobytes())
             writer.write_padding(file, file.tell())
         finally:

@@ -71,16 +71,22 @@ def infill_markers(renderer: Renderer) -> list[int]:
     return renderer.infill_ids("", "")[-3:] if renderer.can_infill else []
 
 
+def end_roles(renderer: Renderer, stop_ids: list[int]) -> dict[str, int]:
+    """Return the stop tokens by their roles in a GGUF file. llama.cpp ends an answer at a token with any of these."""
+    named = {"eos": renderer.tokenizer.eos_token_id, **renderer.infill_ends}
+    others = [token for token in stop_ids if token not in (*named.values(), *infill_markers(renderer))]
+    return named | dict(zip(("eot", "eom"), others, strict=False))
+
+
 def _add_roles(writer: Any, renderer: Renderer, stop_ids: list[int]) -> None:
     """Record which tokens are BOS, EOS and the other special ones, and add the chat template."""
     tokenizer = renderer.tokenizer
     roles = {
         # Without a BOS of its own, llama.cpp would take an ordinary token for it.
         "bos": tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
-        "eos": tokenizer.eos_token_id,
         "unknown": tokenizer.unk_token_id,
         "padding": tokenizer.pad_token_id,
-        **dict(zip(("eot", "eom"), [token for token in stop_ids if token != tokenizer.eos_token_id], strict=False)),
+        **end_roles(renderer, stop_ids),
         **dict(zip(("fim_pre", "fim_suf", "fim_mid"), infill_markers(renderer), strict=False)),
     }
     for role, token in roles.items():

@@ -19,16 +19,17 @@ import psutil
 import torch
 
 from snugfit.console import note, warn
-from snugfit.data.rendering import Renderer
 from snugfit.errors import InputError, SnugfitError
 from snugfit.exporting import verifying
 from snugfit.exporting.gguf_file import GgufFile
 from snugfit.exporting.gguf_metadata import served_context
+from snugfit.exporting.gguf_vocabulary import end_roles
 from snugfit.exporting.merging import TrainedModel
-from snugfit.exporting.verifying import Verification, mismatch_error
+from snugfit.exporting.verification import Verification
+from snugfit.exporting.verifying import mismatch_error
 from snugfit.files.writing import remove_folder
 
-_ANSWER_TOKENS = 96
+_PROMPT_TOKENS, _ANSWER_TOKENS = 512, 96
 _PATIENCE_SECONDS = 900
 # The server fails a request whose answer is not valid UTF-8, so this grammar keeps the answer to ASCII. The
 # probabilities that the server reports are those from before the grammar is applied.
@@ -61,7 +62,8 @@ def write_quantized(file: GgufFile, target: Path, dtype: str) -> None:
 
 def verify_in_llama_cpp(found: Verification, path: Path, trained: TrainedModel, dtype: str) -> None:
     """Check how llama.cpp tokenizes and answers with the file at `path`. The results are recorded in `found`."""
-    prompt, context = verifying.probe_ids(trained.renderer), served_context(trained.config)
+    prompt = verifying.probe_ids(trained.renderer)[-_PROMPT_TOKENS:]
+    context = served_context(trained.config)
     if not (program := shutil.which("llama-server")):
         reason = "llama-server is not on the PATH"
     elif path.stat().st_size > 0.8 * psutil.virtual_memory().available:
@@ -73,7 +75,7 @@ def verify_in_llama_cpp(found: Verification, path: Path, trained: TrainedModel, 
         room = min(_ANSWER_TOKENS, context - len(prompt) - 1)
         try:
             with serve(program, path) as ask:
-                found.same_token_ids = _same_token_ids(ask, trained.renderer)
+                found.same_token_ids = _same_token_ids(ask, trained)
                 answer = ask("completion", prompt=prompt, n_predict=room, temperature=0, n_probs=10, grammar=_ASCII)
         except SnugfitError as error:  # An old or broken llama.cpp is no reason to discard the export.
             warn(str(error))
@@ -84,11 +86,12 @@ def verify_in_llama_cpp(found: Verification, path: Path, trained: TrainedModel, 
     found.unchecked.append(f"how llama.cpp tokenizes and answers: {reason}")
 
 
-def _same_token_ids(ask: Ask, renderer: Renderer) -> bool:
+def _same_token_ids(ask: Ask, trained: TrainedModel) -> bool:
     """Return whether llama.cpp turns the sample chats into the same token ids as training does."""
     # Training cannot change how llama.cpp tokenizes, so a difference gives a warning and not an error.
+    renderer = trained.renderer
     cases = [
-        (ask("apply-template", messages=messages)["prompt"], renderer.prompt_ids(messages))
+        (ask("apply-template", messages=messages)["prompt"], verifying.trained_prompt_ids(trained, messages))
         for messages in verifying.accepted_conversations(renderer.tokenizer)
     ]
     for text, expected in cases or [(verifying.CODE, renderer.text_ids(verifying.CODE))]:
@@ -108,7 +111,7 @@ def _compare_answer(answer: dict[str, Any], prompt: list[int], trained: TrainedM
     """
     steps = answer["completion_probabilities"]
     tokens = [step["id"] for step in steps]
-    if set(tokens[:-1]) & set(trained.stop_ids):
+    if set(tokens[:-1]) & set(end_roles(trained.renderer, trained.stop_ids).values()):
         raise mismatch_error("llama.cpp keeps generating after the token that ends a turn")
     # One pass over llama.cpp's answer shows what the trained model would have chosen at each of its steps.
     expected = trained.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(-1)

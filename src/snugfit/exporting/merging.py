@@ -1,7 +1,7 @@
 """Merge an adapter into its base model's weights. Each block of the result is computed only when it is read."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -11,18 +11,23 @@ from snugfit.errors import InputError
 from snugfit.exporting.config_files import as_list, generation_settings
 from snugfit.exporting.library_internals import dora_magnitudes, is_transposed, lora_factors, lora_layers, lora_update
 from snugfit.exporting.replacing import open_base, with_parameters
+from snugfit.exporting.sample_rows import read_sample_rows
 from snugfit.exporting.stored_adapter import StoredAdapter
 from snugfit.exporting.streamed_model import StreamedModel
+from snugfit.exporting.system_prompt import with_system_prompt
 from snugfit.model.loading import load_config
 from snugfit.model.weights.dequantizing import stored_format
 from snugfit.model.weights.lazy_tensors import LazyTensor, read_checkpoint
 from snugfit.runs import ModelSource
+from snugfit.runs.locating import base_of, check_base
+from snugfit.sampling.client import system_prompt_of
 
 
 class TrainedModel(StreamedModel):
     """This is the model as it was trained: the base, its unmerged adapter, its tokenizer and its stop tokens.
 
-    An export is made from this model, and is then compared with it.
+    An export is made from this model, and is then compared with it. `renderer` is the one to export, whose template
+    has the run's `system` prompt as its default. `training_renderer` has the template as training used it.
     """
 
     def __init__(self, source: ModelSource) -> None:
@@ -45,24 +50,54 @@ class TrainedModel(StreamedModel):
         for name, layer in lora_layers(self.model).items():
             if dora_magnitudes(layer) is not None:  # DoRA reads its base layer's weight without running that layer.
                 self.hold_while_running(layer, {name: layer.get_base_layer().weight})
-        self.renderer = load_renderer(source.tokenizer, trust_remote_code=source.trust_remote_code)
+        self.training_renderer = load_renderer(source.tokenizer, trust_remote_code=source.trust_remote_code)
+        self.system = system_prompt_of(source)
+        self.renderer = with_system_prompt(self.training_renderer, self.system)
+        self.sample = read_sample_rows(source.run.path) if source.run else None
+        self._originals: dict[str, LazyTensor] = {}  # the base's weights that `use_base_weights` has replaced
         # An answer ends at a token that ended one in training, or at one that the generation config names.
         configured = as_list(generation_settings(source).get("eos_token_id"))
-        self.stop_ids = list(dict.fromkeys([*self.renderer.stop_ids, *configured]))
+        self.stop_ids = list(dict.fromkeys([*self.training_renderer.stop_ids, *configured]))
 
-    def changed_parameters(self, dtype: torch.dtype | None = None) -> dict[str, LazyTensor]:
-        """Return the merged value of each parameter that the adapter changes or that had to be dequantized.
+    @cached_property
+    def start(self) -> StreamedModel | None:
+        """Return the model before tuning, or None if it is not known, or is gone since a full tuning began."""
+        if self.source.adapter:
+            return self.base
+        if not (run := self.source.run):
+            return None
+        try:
+            check_base(run)
+            base, trust = base_of(run), self.source.trust_remote_code
+            config = load_config(base, run.recipe().model_overrides, trust)
+            start = open_base(ModelSource(base, base, trust_remote_code=trust), config)
+        except (InputError, OSError):
+            return None
+        return None if start.missing else start
 
-        The tensors are computed lazily. They are stored as `dtype`, or by default in the dtype of the base model's
-        weights.
+    @property
+    def has_original_base(self) -> bool:
+        return not self._originals
+
+    def use_base_weights(self, weights: dict[str, LazyTensor]) -> None:
+        """Put the adapter on a base that has these `weights` in place of its own. This undoes any earlier call."""
+        originals = {name: self._originals.get(name, self.base.weights[name]) for name in weights}
+        for model in (self, self.base):
+            model.weights |= self._originals | weights
+        self._originals = originals
+
+    def changed_parameters(self) -> dict[str, LazyTensor]:
+        """Return the merged value of each parameter that differs from the one in the base model's files.
+
+        The tensors are computed lazily, and are not rounded yet. Each has the dtype of the base model's own tensor.
         """
-        changed = {name: self.weights[name] for name in self.replaced | self._dequantized_names()}
+        changed = {name: self.weights[name] for name in {*self.replaced, *self._originals, *self._dequantized_names()}}
         for name, layer in lora_layers(self.model).items():
             if all(map(torch.any, lora_factors(layer))):  # A layer with a factor that is still zero adds nothing.
                 changed[name] = _with_update(self.weights[name], layer)
             if (magnitudes := dora_magnitudes(layer)) is not None:
                 changed[name] = _with_lengths(changed.get(name, self.weights[name]), magnitudes, is_transposed(layer))
-        return {name: tensor.stored_as(dtype or self.base.weights[name].dtype) for name, tensor in changed.items()}
+        return {name: tensor.stored_as(self.base.weights[name].dtype) for name, tensor in changed.items()}
 
     def _dequantized_names(self) -> set[str]:
         stored = read_checkpoint(self.source.base) if self.stored_format else self.base.checkpoint

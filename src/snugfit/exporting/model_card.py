@@ -9,6 +9,8 @@ from huggingface_hub import ModelCardData
 
 from snugfit.console import warn
 from snugfit.errors import InputError
+from snugfit.files.hub import hub_id
+from snugfit.files.redacting import redact_text
 from snugfit.recipe.objective_records import SERVER_KEYS
 from snugfit.recipe.resolving import HISTORY_PREFIX, PATH_KEYS
 from snugfit.recipe.yaml_text import dump_yaml
@@ -19,7 +21,11 @@ from snugfit.text import markdown_text
 # These recipe sections describe where a run took place and not what it learned, so the card leaves them out.
 _LEFT_OUT: dict[str, Any] = dict.fromkeys(("output", "hardware", "fit", "log", "push"), True)
 _LEFT_OUT["objective"] = {"sampler", *SERVER_KEYS, "teacher_url"}  # These may hold private addresses, or a key.
+# These hold the user's own text, and not settings.
+_PRIVATE_DATA_KEYS = {"system", "prompt", "completion", "where"}
+_LEFT_OUT["data"] = _PRIVATE_DATA_KEYS
 _USAGE = {
+    "adapter of a folder": 'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, "{}")',
     "adapter": 'from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained("{}")',
     "merged": 'from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained("{}")',
     "gguf": "llama-server -hf {}",
@@ -30,9 +36,9 @@ _USAGE = {
 def card_facts(source: ModelSource) -> dict[str, Any]:
     """Return the facts for a model card: the base model, training step, recipe, row counts and scores.
 
-    The facts may be published, so absolute local paths are reduced to their last component.
+    The facts may be published, so they have none of the user's prompts, and a local path is cut to its last part.
     """
-    model = source.run.recipe().model if source.run else source.base
+    model = hub_id(source.run.recipe().model if source.run else source.base)
     on_hub = re.fullmatch(HUB_ID, model) is not None and not Path(model).exists()
     facts: dict[str, Any] = {"base_model": model if on_hub else Path(model).name, "base_is_on_hub": on_hub}
     facts["step"] = source.step
@@ -53,7 +59,9 @@ def _without_paths(value: Any, key: str = "") -> Any:
         return [_without_paths(inner, key) for inner in value]
     if key in PATH_KEYS and value.startswith(HISTORY_PREFIX):
         return HISTORY_PREFIX + Path(value.removeprefix(HISTORY_PREFIX)).name
-    return Path(value).name if key in PATH_KEYS and Path(value).is_absolute() else value
+    if key in PATH_KEYS and Path(value := hub_id(value)).is_absolute():
+        return Path(value).name
+    return redact_text(value) if isinstance(value, str) else value
 
 
 def _scores(summaries: list[Path], source: ModelSource) -> list[dict[str, Any]]:
@@ -99,11 +107,12 @@ def model_card(repo: str, facts: dict[str, Any]) -> str:
     what += f" in {facts['dtype']}" if facts.get("dtype") else ""
     what += f", made with snugfit from {markdown_text(base)}, whose licence applies." if base else "."
     what += "" if facts.get("step") is None else f" It has the weights of training step {facts['step']:,}."
+    usage = _USAGE["adapter of a folder" if kind == "adapter" and not facts.get("base_is_on_hub") else kind]
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {repo.rpartition('/')[2]}",
         what,
-        _fenced("python" if kind in ("adapter", "merged") else "sh", _USAGE[kind].format(repo)),
+        _fenced("python" if kind in ("adapter", "merged") else "sh", usage.format(repo)),
     ]
     scores = [
         (score["name"], score["tasks"], f"pass@{k}", f"{value:.1%}", _interval(score) if k == "1" else "")
@@ -117,8 +126,10 @@ def model_card(repo: str, facts: dict[str, Any]) -> str:
     parts += _table("Training", ("Measure", "First", "Last"), measured)
     parts += _table("Data", ("Stage", "Rows"), list(facts.get("counts", {}).items()))
     if recipe := facts.get("recipe"):
-        parts += ["## Recipe", _fenced("yaml", dump_yaml(recipe).strip())]
-    return "\n\n".join(parts) + "\n"
+        # The facts may come from a stored export, whose record is not made to be published.
+        data = {key: value for key, value in recipe.get("data", {}).items() if key not in _PRIVATE_DATA_KEYS}
+        parts += ["## Recipe", _fenced("yaml", dump_yaml(recipe | {"data": data}).strip())]
+    return redact_text("\n\n".join(parts) + "\n")
 
 
 def _interval(score: dict[str, Any]) -> str:

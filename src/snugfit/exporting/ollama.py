@@ -21,9 +21,11 @@ from snugfit.console import warn
 from snugfit.data.rendering import Renderer
 from snugfit.errors import InputError
 from snugfit.exporting.config_files import generation_settings
+from snugfit.exporting.gguf_metadata import served_context
 from snugfit.exporting.gguf_vocabulary import adds_bos, infill_markers
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.ollama_renderers import find_renderer
+from snugfit.exporting.serving import served_length
 from snugfit.exporting.verifying import ANSWER, CODE
 
 Messages = list[dict[str, Any]]
@@ -50,43 +52,45 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 def modelfile(weights: str, trained: TrainedModel) -> str:
     """Return the text of a Modelfile for the GGUF file named `weights`, which holds the `trained` model."""
     renderer, tokenizer, generation = trained.renderer, trained.renderer.tokenizer, generation_settings(trained.source)
-    lines, built_ins = _chat_format(renderer) if renderer.has_chat_template else (_BARE_PROMPT, [])
+    lines, built_ins = _chat_format(trained) if renderer.has_chat_template else (_BARE_PROMPT, [])
     if markers := tokenizer.convert_ids_to_tokens(infill_markers(renderer)):
         prefix, suffix, middle = map(_go_text, markers)
         infill = "{{- if .Suffix }}" + prefix + "{{ .Prompt }}" + suffix + "{{ .Suffix }}" + middle
         lines = [infill, "{{- else }}", *lines, "{{- end }}"]
     parameters = [f'stop "{token}"' for token in tokenizer.convert_ids_to_tokens(trained.stop_ids)]
     parameters += [f"{name} {generation[name]}" for name in _SAMPLING if generation.get(name) is not None]
+    # Without this, Ollama cuts chats at 4,096 tokens on most cards.
+    parameters.append(f"num_ctx {min(served_length(trained), served_context(trained.config))}")
     parameters.append("repeat_penalty 1.0")  # Ollama's default penalizes repeated tokens, and code is full of them.
     template = 'TEMPLATE """' + "\n".join(lines) + '"""'
-    commands = [f"FROM ./{weights}", template, *_system_command(trained), *built_ins]
+    commands = [f"FROM ./{weights}", template, *_system_command(trained.system), *built_ins]
     return "\n".join([*commands, *(f"PARAMETER {line}" for line in parameters)]) + "\n"
 
 
-def _system_command(trained: TrainedModel) -> list[str]:
-    """Return the Modelfile's command that makes the run's `data.system` the default system prompt, if it has one."""
-    system = trained.source.run.recipe().data.system if trained.source.run else None
+def _system_command(system: str | None) -> list[str]:
+    """Return the Modelfile's command that makes `system` the default system prompt, if a Modelfile can hold it."""
     # A Modelfile has no escapes. Its value ends at a line that ends in three quotes, and loses unprintable characters.
-    if system and (re.search(r'"""\s*[\r\n]', system) or not re.sub(r"[\t\r\n]", "", system).isprintable()):
-        warn(
-            'A Modelfile cannot hold this data.system, which has an unprintable character or a line that ends in """. '
-            "Send the system prompt with each request."
-        )
+    if not system or re.search(r'"""\s*[\r\n]', system) or not re.sub(r"[\t\r\n]", "", system).isprintable():
         return []
-    return [f'SYSTEM """{system}"""'] if system else []
+    return [f'SYSTEM """{system}"""']
 
 
-def _chat_format(renderer: Renderer) -> tuple[list[str], list[str]]:
+def _chat_format(trained: TrainedModel) -> tuple[list[str], list[str]]:
     """Return the lines of the Go template for chats, and any RENDERER and PARSER lines for the Modelfile.
 
     RENDERER and PARSER select the code built into Ollama that formats prompts and parses responses.
     """
-    name, stops_thinking = find_renderer(renderer.tokenizer)
+    name, stops_thinking = find_renderer(trained.training_renderer.tokenizer)
     if name and stops_thinking:
         warn('The chat template turns thinking off, and Ollama turns it on. Send "think": false with requests.')
+    if name and trained.system and not _system_command(trained.system):
+        raise InputError(
+            'Ollama cannot hold this data.system, which has an unprintable character or a line that ends in """. '
+            "Export with --format gguf, and serve that with llama.cpp."
+        )
     if name:
         return _BARE_PROMPT, [f"RENDERER {name}", f"PARSER {name}"]
-    lines = _chat_lines(renderer)
+    lines = _chat_lines(trained.renderer)
     # Without a parser, Ollama only recognizes calls that are one JSON object. Devstral's have the name outside it.
     return lines, ["PARSER ministral"] * any("[TOOL_CALLS]" in line and "[ARGS]" in line for line in lines)
 

@@ -15,6 +15,7 @@ from snugfit.console import note, warn
 from snugfit.errors import InputError, SnugfitError
 from snugfit.exporting.destination import RECORD, read_record
 from snugfit.exporting.model_card import card_facts, model_card
+from snugfit.exporting.publishing import publishable
 from snugfit.runs.locating import check_trained_weights, find_model
 from snugfit.runs.origins import ORIGIN_FILE
 
@@ -80,7 +81,10 @@ def push(path: str | Path, repo: str, *, private: bool = True) -> PushResult:
             api.create_repo(repo, private=private)
         elif existing.private and not private:
             warn(f"{repo} exists and is private. It stays so; its settings page can make it public.")
-        uploads: dict[str, Any] = {"README.md": model_card(repo, facts).encode(), **files}
+        uploads: dict[str, Any] = {"README.md": model_card(repo, facts).encode()}
+        uploads |= {name: publishable(file) for name, file in files.items()}
+        if cleaned := [name for name, file in files.items() if uploads[name] is not file]:
+            note(f"Secrets and this machine's paths are removed from the uploaded copies of {', '.join(cleaned)}.")
         # Earlier weights are deleted, because a loader would prefer an old adapter or mix old shards with new ones.
         there = [sibling.rfilename for sibling in (existing and existing.siblings) or []]
         stale = [name for name in there if name not in uploads and "/" not in name and _matches_any(name, _WEIGHTS)]
@@ -117,7 +121,7 @@ def _files_and_facts(path: Path) -> tuple[dict[str, Path], dict[str, Any]]:
         note(f"Not uploaded, because they are not part of a model: {', '.join(others)}")
     facts = read_record(folder) or (card_facts(source) if source.adapter or source.run else {})
     if source.adapter and not facts.get("base_is_on_hub"):
-        warn("The adapter names its base by a local path, so others cannot load it. A merged export stands alone.")
+        note("The adapter's base is a folder on this machine, so others need that too. A merged export stands alone.")
     signs = {"adapter_config.json": "adapter", "config.json": "merged", "Modelfile": "ollama"}
     return files, facts | {"format": next((kind for name, kind in signs.items() if name in files), "gguf")}
 

@@ -6,7 +6,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from snugfit.exporting.library_internals import lora_layers
 from snugfit.exporting.merging import TrainedModel
+from snugfit.exporting.rounding import FLOAT_TYPES
+from snugfit.model.adapters import IGNORED_BY_SERVERS
 from snugfit.model.dimensions import context_length, layer_shapes
 from snugfit.planning.cards import Card, find_card
 from snugfit.recipe.units import format_size
@@ -29,15 +32,23 @@ class ServingAdvice:
     commands: list[str]
 
 
-def serving_advice(trained: TrainedModel, path: Path, format: str) -> list[ServingAdvice]:
+def served_length(trained: TrainedModel) -> int:
+    """Return the context to serve the model with. It has room for the longest chat that the run could train on."""
+    longest = 0
+    if run := trained.source.run:
+        recipe = run.recipe()
+        longest = recipe.data.max_length + (recipe.objective.max_new_tokens if recipe.objective.samples else 0)
+    length = max(_USUAL_CONTEXT, longest)
+    return min(length, context_length(trained.config.get_text_config()) or length)
+
+
+def serving_advice(trained: TrainedModel, path: Path, format: str, dtype: str) -> list[ServingAdvice]:
     """Return the ways to serve the export of `trained` at `path`, which is a folder or a GGUF file."""
-    source = trained.source
+    source, length = trained.source, served_length(trained)
     name = re.sub(r"[^a-z0-9.]+", "-", (source.run.path.resolve().name if source.run else path.stem).lower())
     name = name.strip("-.")[:60] or "tuned"
-    length = max(_USUAL_CONTEXT, source.run.recipe().data.max_length if source.run else 0)
-    length = min(length, context_length(trained.config.get_text_config()) or length)
     if format == "merged":
-        return _for_vllm(trained, path, name, length)
+        return _for_vllm(trained, path, name, length, dtype)
     if format == "ollama":
         commands = [shell_words("ollama", "create", name, "-f", path / "Modelfile"), shell_words("ollama", "run", name)]
         return [ServingAdvice("Add it to Ollama, and run it", commands)]
@@ -46,20 +57,23 @@ def serving_advice(trained: TrainedModel, path: Path, format: str) -> list[Servi
     return [ServingAdvice("Serve it with llama.cpp", [command])]
 
 
-def _for_vllm(trained: TrainedModel, path: Path, name: str, length: int) -> list[ServingAdvice]:
+def _for_vllm(trained: TrainedModel, path: Path, name: str, length: int, dtype: str) -> list[ServingAdvice]:
     """Return the command for the merged model and, if that is too large for the run's card, one for a 4-bit base."""
     source = trained.source
     card, memory, count = _card_of(source)
     cache = sum(shape.cached * min(length, shape.window or length) for shape in layer_shapes(trained.config))
-    tensors = 2 * (sum(math.prod(weight.shape) for weight in trained.weights.values()) + cache)
+    values = sum(math.prod(weight.shape) for weight in trained.weights.values()) + cache
+    tensors = values * FLOAT_TYPES[dtype].itemsize
     fits_one, fits_all = (tensors / cards + _VLLM_OVERHEAD <= _VLLM_SHARE * memory for cards in (1, count))
 
     # Without --host, vLLM would listen on every network interface.
     options: list[object] = ["--host", "127.0.0.1", "--max-model-len", length, *_tool_options(trained)]
-    options += ["--dtype", "half"] if card and not card.device.has_bf16 else []
     options += ["--trust-remote-code"] if source.trust_remote_code else []
     spread = ["--tensor-parallel-size", count] if fits_all and not fits_one else []
-    merged = shell_words("vllm", "serve", path, "--served-model-name", name, *options, *spread)
+    narrow = ["--dtype", "half"] if card and not card.device.has_bf16 else []
+    # Unless it is told otherwise, vLLM rounds fp32 weights to 16 bits, which can lose a small update.
+    as_stored = ["--dtype", "float32"] if dtype == "f32" else narrow
+    merged = shell_words("vllm", "serve", path, "--served-model-name", name, *options, *as_stored, *spread)
     if memory and not fits_all:
         needed = format_size(round((tensors + _VLLM_OVERHEAD) / _VLLM_SHARE))
         purpose = f"Serve it with vLLM on a card with about {needed}; the one that trained it has {format_size(memory)}"
@@ -67,7 +81,9 @@ def _for_vllm(trained: TrainedModel, path: Path, name: str, length: int) -> list
         purpose = "Serve it with vLLM"
     advice = [ServingAdvice(purpose, [merged])]
     if source.adapter and (not fits_all if memory else source.quantized):
-        advice.append(_with_adapter(trained, source.adapter.absolute(), name, options))
+        if trained.system and trained.renderer.has_chat_template:  # Only the export's template has the system prompt.
+            options += ["--chat-template", path / "chat_template.jinja"]
+        advice.append(_with_adapter(trained, source.adapter.absolute(), name, [*options, *narrow]))
     return advice
 
 
@@ -75,7 +91,10 @@ def _with_adapter(trained: TrainedModel, adapter: Path, name: str, options: list
     """Return how to serve the quantized base with the adapter, which takes about a third of the memory."""
     source, config = trained.source, json_object_or_empty(adapter / "adapter_config.json")
     rank = max([config.get("r", 0), *(config.get("rank_pattern") or {}).values()])
-    if trained.replaced or any(map(config.get, _ONLY_MERGED)) or rank > _VLLM_RANKS[-1]:
+    is_partly_ignored = any(
+        name.removesuffix(".weight").endswith(IGNORED_BY_SERVERS) for name in lora_layers(trained.model)
+    )
+    if trained.replaced or any(map(config.get, _ONLY_MERGED)) or is_partly_ignored or rank > _VLLM_RANKS[-1]:
         command = shell_words(
             "snugfit", "export", adapter, "--format", "gguf", "--dtype", "q4_k_m", "--out", f"{name}.gguf"
         )

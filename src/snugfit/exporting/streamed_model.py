@@ -1,16 +1,20 @@
 """Run a model of any size in little memory, by reading each module's weights from disk only while it runs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from snugfit.exporting.sample_rows import ScoredText
+from snugfit.model.devices import accelerator
 from snugfit.model.quantizing import quantizable_experts, quantizable_linears
 from snugfit.model.weights.lazy_tensors import Checkpoint
 from snugfit.model.weights.stored_weights import StoredWeights
 from snugfit.model.wrappers import empty_model
+
+_BYTES_FOR_MATMULS = 2**29
 
 
 class StreamedModel(StoredWeights):
@@ -73,15 +77,35 @@ class StreamedModel(StoredWeights):
         # The output is filled in place. Small results kept between large blocks would fragment the memory.
         weight, end = self.weights[name], 0
         outputs = inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+        inputs = inputs.to(self._device)
         for block in weight.blocks():
             start, end = end, end + len(block)
-            outputs[..., start:end] = inputs @ block.float().T
+            outputs[..., start:end] = (inputs @ block.to(self._device).float().T).cpu()
         return outputs if module.bias is None else outputs + module.bias
+
+    @cached_property
+    def _device(self) -> torch.device:
+        """Return the device that multiplies matrices. That is the GPU, unless there is none or it is full."""
+        try:
+            return torch.empty(_BYTES_FOR_MATMULS, dtype=torch.uint8, device=accelerator()[1]).device
+        except RuntimeError:
+            return torch.device("cpu")
 
     @torch.no_grad()
     def logits(self, ids: list[int]) -> torch.Tensor:
         """Return the logits for these token ids, with the shape [tokens, vocabulary], computed in fp32."""
         return self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+
+    @torch.no_grad()
+    def logits_at(self, texts: list[ScoredText]) -> torch.Tensor:
+        """Return the logits that predict the scored tokens of all the `texts`, with the shape [tokens, vocabulary]."""
+        # No token attends to later ones, so padding at the end needs no mask.
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(text.ids) for text in texts], batch_first=True)
+        rows = [row for row, text in enumerate(texts) for _ in text.scored]
+        sources = [position - 1 for text in texts for position in text.scored]
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0][rows, sources][None], prepend=True):
+            return self.model(input_ids=ids, use_cache=False).logits[0]
 
 
 def _placeholder(parameter: torch.Tensor) -> torch.Tensor:

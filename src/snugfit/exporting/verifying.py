@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,20 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from snugfit.console import warn
+from snugfit.console import format_count, warn
 from snugfit.data.rendering import Renderer
 from snugfit.errors import SnugfitError
 from snugfit.exporting.config_files import as_list
-from snugfit.exporting.four_bit_model import logits_on_4_bits
+from snugfit.exporting.kept_tuning import mean_kl, share_of_gain, share_of_update, token_losses
 from snugfit.exporting.merging import TrainedModel
+from snugfit.exporting.rounding import FLOAT_TYPES
+from snugfit.exporting.sample_rows import ScoredText
 from snugfit.exporting.streamed_model import StreamedModel
+from snugfit.exporting.verification import Verification
 from snugfit.model.loading import load_config
 from snugfit.model.weights.lazy_tensors import read_checkpoint
 from snugfit.runs import read_json_object
+from snugfit.sampling.sampler import with_system
 
 ANSWER = "```python\ndef total(values):\n    return sum(values)\n```\n\nThis returns the sum of the values."
 QUESTION = [{"role": "user", "content": "Write a short Python function that adds up a list. Answer briefly."}]
@@ -37,31 +40,20 @@ CONVERSATIONS = [
 # Rounding to each type may move the logits by this share of their standard deviation. More means a wrong export.
 _TOLERANCES = {"f32": 0.002, "f16": 0.03, "bf16": 0.1, "q8_0": 0.2}
 _TOLERANCE_OF_SMALL_TYPES = 0.9
+_LONGEST_PROBE = 256  # A system prompt can make the coding question long.
+# A float type must keep this share of the tuning. A quantized type is refused only if the tuning is all but gone.
+_ENOUGH, _ALL_BUT_GONE = 0.95, 0.25
+_STANDARD_ERRORS_TO_REFUSE = 5
+_LEAST_EFFECT = 1e-4  # Logits that move by less than this share of their spread may have moved by fp32's noise.
 
 
-@dataclass
-class Verification:
-    """These figures compare an export with the trained model, on a short coding question and its answer.
+@dataclass(frozen=True)
+class _Predictions:
+    """What one model predicts: its logits for the coding question, and how it does on the sample of rows."""
 
-    A figure that was not measured is None, and `unchecked` says why.
-    """
-
-    same_token_ids: bool | None = None
-    logit_gap: float | None = None
-    """This is the largest difference between a logit of the export and the trained model's, both in fp32."""
-    tuning_effect: float | None = None
-    """This is the largest logit difference between the trained model and its base, to compare `logit_gap` with."""
-    top_token_agreement: float | None = None
-    """This is the share of positions at which the export and the trained model choose the same next token."""
-    stop_probability: float | None = None
-    """This is the export's probability of ending its turn after the answer."""
-    trained_stop_probability: float | None = None
-    llama_cpp: dict[str, Any] | None = None
-    """This describes llama.cpp's greedy answer. `tokens` is its length, and `stops` says whether it ended by itself.
-    `same_tokens` counts the positions at which the trained model would choose the same token."""
-    unchecked: list[str] = field(default_factory=list)
-    compared_with_4_bits: bool = False
-    """This is true if the trained model in these figures has QLoRA's 4-bit weights, which the export does not."""
+    logits: torch.Tensor
+    losses: torch.Tensor
+    kl: float  # from the trained model
 
 
 def mismatch_error(what: str) -> SnugfitError:
@@ -84,6 +76,11 @@ def accepted_conversations(tokenizer: Any) -> Iterator[list[dict[str, str]]]:
             yield messages
 
 
+def trained_prompt_ids(trained: TrainedModel, messages: list[dict[str, str]]) -> list[int]:
+    """Return the token ids that training would have given to this chat, with the run's system prompt if it has none."""
+    return list(trained.training_renderer.prompt_ids(with_system(messages, trained.system)))
+
+
 def verify_merged(folder: Path, trained: TrainedModel, dtype: str) -> Verification:
     """Check that the exported folder tokenizes, stops and predicts as the trained model does."""
     renderer, trust = trained.renderer, trained.source.trust_remote_code
@@ -92,55 +89,109 @@ def verify_merged(folder: Path, trained: TrainedModel, dtype: str) -> Verificati
         raise mismatch_error("its tokenizer splits code differently")
     for messages in accepted_conversations(renderer.tokenizer):
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        if list(ids) != list(renderer.prompt_ids(messages)):
+        if list(ids) != trained_prompt_ids(trained, messages):
             raise mismatch_error("it turns a chat into other token ids")
     written = read_json_object(folder / "generation_config.json").get("eos_token_id")
     if lost := set(trained.stop_ids) - set(as_list(written)):
         raise mismatch_error(f"it does not stop at the token ids {sorted(lost)}")
     reloaded = StreamedModel(load_config(str(folder), {}, trust), read_checkpoint(str(folder)), trust)
-    return replace(compare_logits(reloaded, trained, dtype), same_token_ids=True)
+    return replace(compare_models(reloaded, trained, dtype), same_token_ids=True)
 
 
-def compare_logits(export: StreamedModel, trained: TrainedModel, dtype: str) -> Verification:
-    """Compare the two models' logits on a sample chat, and raise if they differ by more than rounding explains."""
-    found, renderer, stops = Verification(), trained.renderer, trained.stop_ids
+def compare_models(export: StreamedModel, trained: TrainedModel, dtype: str) -> Verification:
+    """Compare the export with the trained model and its base, and raise if rounding cannot explain the difference."""
     if export.missing:
         raise mismatch_error(f"it has no tensor that fits {export.missing[0]}")
-    ids = probe_ids(renderer) + renderer.tokenizer.encode(ANSWER, add_special_tokens=False)
-    ids = ids[-getattr(trained.config.get_text_config(), "max_position_embeddings", len(ids)) :]
-    expected = trained.logits(ids)
-    if not expected.isfinite().all():
+    probe, texts = _probe(trained), trained.sample.texts if trained.sample else []
+    size, wanted = len(probe.scored), trained.logits_at([probe, *texts])
+    if not wanted.isfinite().all():
         return Verification(unchecked=["logits and stopping: the trained model gives no finite logits when streamed"])
-    actual = export.logits(ids)
+
+    def predictions(logits: torch.Tensor) -> _Predictions:
+        kl = mean_kl(wanted[size:], logits[size:]) if texts else mean_kl(wanted, logits)
+        return _Predictions(logits[:size].clone(), token_losses(logits[size:], texts), kl)
+
+    expected, actual = predictions(wanted), predictions(export.logits_at([probe, *texts]))
+    found = _compare_logits(actual.logits, expected.logits, trained.stop_ids, dtype)
+    found.measured_on, found.export_kl = _name_of_sample(trained), actual.kl
+    if not (start := trained.start):
+        if trained.source.run:
+            found.unchecked.append("how much of the tuning it keeps: the model that the run began from is gone")
+        return found
+
+    _check_update(found, export, trained, start, dtype)
+    if max(max(text.ids) for text in (probe, *texts)) >= start.weights[start.embedding_name].shape[0]:
+        found.unchecked.append("how far the tuning moved the logits: the base lacks tokens that the chat uses")
+    else:
+        _check_gain(found, predictions(start.logits_at([probe, *texts])), expected, actual, dtype)
+    return found
+
+
+def _probe(trained: TrainedModel) -> ScoredText:
+    """Return the coding question and its answer. Every position is scored, and so is the one after the answer."""
+    ids = probe_ids(trained.renderer) + trained.renderer.tokenizer.encode(ANSWER, add_special_tokens=False)
+    ids = ids[-min(getattr(trained.config.get_text_config(), "max_position_embeddings", len(ids)), _LONGEST_PROBE) :]
+    return ScoredText(ids, list(range(1, len(ids) + 1)))
+
+
+def _name_of_sample(trained: TrainedModel) -> str:
+    if not (sample := trained.sample) or not sample.texts:
+        return "a sample question"
+    return format_count(sample.rows, "held-out row" if sample.is_held_out else "training row")
+
+
+def _compare_logits(actual: torch.Tensor, expected: torch.Tensor, stops: list[int], dtype: str) -> Verification:
     error = spread(actual - expected) / max(spread(expected), 1e-9)
     if not error <= tolerance(dtype):
         raise mismatch_error(f"its logits are off by {error:.1%} of their spread, too much for rounding to {dtype}")
+    stop, trained_stop = (logits[-1].softmax(-1)[stops].sum().item() for logits in (actual, expected))
+    if stop < trained_stop - 0.25:
+        warn(f"In {dtype} the model is much less likely to end its turn. {_wider_type(dtype)}")
+    return Verification(
+        logit_gap=(actual - expected).abs().max().item(),
+        top_token_agreement=(actual.argmax(-1) == expected.argmax(-1)).float().mean().item(),
+        stop_probability=stop,
+        trained_stop_probability=trained_stop,
+    )
 
-    known = trained.base.weights[trained.base.embedding_name].shape[0]
-    if trained.source.adapter and max(ids) >= known:
-        found.unchecked.append("how far the tuning moved the logits: the base lacks tokens that the chat uses")
-    elif trained.source.adapter:
-        effect = expected[:, :known] - trained.base.logits(ids)[:, : expected.shape[1]]
-        found.tuning_effect = effect.abs().max().item()
-        if 0 < spread(effect) < 2 * spread(actual - expected):
-            warn(f"Rounding to {dtype} moves the logits nearly as much as the tuning did. Try a wider --dtype.")
-    unquantized_stop_probability = expected[-1].softmax(-1)[stops].sum().item()
-    if trained.source.quantized and find_spec("bitsandbytes"):
-        expected, found.compared_with_4_bits = logits_on_4_bits(trained, ids), True
-    elif trained.source.quantized:
-        found.unchecked.append("the gap to the 4-bit model that was trained: bitsandbytes is not installed")
-    found.logit_gap = (actual - expected).abs().max().item()
-    found.top_token_agreement = (actual.argmax(-1) == expected.argmax(-1)).float().mean().item()
-    found.stop_probability = actual[-1].softmax(-1)[stops].sum().item()
-    found.trained_stop_probability = expected[-1].softmax(-1)[stops].sum().item()
-    if found.stop_probability < unquantized_stop_probability - 0.25:
-        warn(f"In {dtype} the model is much less likely to end its turn. Try a wider --dtype.")
-    elif found.stop_probability < found.trained_stop_probability - 0.25:
-        warn(
-            "The export is much less likely to end its turn than the 4-bit model that was trained. To keep that model, "
-            "serve the adapter on the 4-bit base."
+
+def _check_update(
+    found: Verification, export: StreamedModel, trained: TrainedModel, start: StreamedModel, dtype: str
+) -> None:
+    """Record the share of the update that the export's weights hold, and raise if it is clearly too small."""
+    eps = torch.finfo(FLOAT_TYPES.get(dtype, torch.float16)).eps  # A quantized type is made from f16.
+    if not (share := share_of_update(export, trained, start, eps)):
+        return
+    least, doubt = _ENOUGH if dtype in FLOAT_TYPES else _ALL_BUT_GONE, _STANDARD_ERRORS_TO_REFUSE * share.standard_error
+    if share.value + doubt < least:
+        raise mismatch_error(f"it has lost the tuning. Its weights hold {max(share.value, 0):.0%} of the update")
+    if doubt < 1:  # Otherwise the update is too small to be told from rounding.
+        found.update_kept = share.value
+
+
+def _check_gain(
+    found: Verification, base: _Predictions, trained: _Predictions, export: _Predictions, dtype: str
+) -> None:
+    """Record the share of the gain that the export keeps, and raise if it predicts as the base does."""
+    shared = min(base.logits.shape[1], trained.logits.shape[1])
+    effect, kept = (model.logits[:, :shared] - base.logits[:, :shared] for model in (trained, export))
+    # Rounding adds noise, so it can take an export further from the base than the trained model is, but not nearer.
+    if spread(kept) < spread(effect) / 2 and spread(effect) > _LEAST_EFFECT * spread(trained.logits):
+        raise mismatch_error("it has lost the tuning, and predicts as the base does")
+    found.tuning_effect, found.base_kl = effect.abs().max().item(), base.kl
+    if len(base.losses):
+        found.base_loss, found.trained_loss, found.export_loss = (
+            model.losses.mean().item() for model in (base, trained, export)
         )
-    return found
+    found.gain_kept = share_of_gain(base.losses, trained.losses, export.losses)
+    if found.gain_kept is not None and found.gain_kept < _ENOUGH:
+        warn(f"In {dtype} the model keeps only {max(found.gain_kept, 0):.0%} of the gain. {_wider_type(dtype)}")
+    elif found.gain_kept is None and dtype not in FLOAT_TYPES and 0 < base.kl < 4 * export.kl:
+        warn(f"Rounding to {dtype} changes the predictions about as much as the tuning, or more. {_wider_type(dtype)}")
+
+
+def _wider_type(dtype: str) -> str:
+    return f"An export with --dtype {'f32' if dtype in FLOAT_TYPES else 'f16'} keeps the model as it was trained."
 
 
 def tolerance(dtype: str) -> float:
@@ -151,27 +202,3 @@ def spread(logits: torch.Tensor) -> float:
     """Return the standard deviation of the logits over the vocabulary, as a root mean square over the positions."""
     # The mean is left out, because adding a constant to a position's logits changes no probability.
     return logits.var(-1).mean().sqrt().item()
-
-
-def findings(found: Verification) -> list[tuple[str, str]]:
-    """Return the verification's results as labelled lines."""
-    lines = []
-    if found.same_token_ids is not None:
-        lines.append(("token ids", f"{'the same as' if found.same_token_ids else 'NOT the same as'} in training"))
-    if found.logit_gap is not None:
-        scale = "" if found.tuning_effect is None else f"; the tuning moved them by up to {found.tuning_effect:.2g}"
-        lines += [
-            ("logits", f"within {found.logit_gap:.2g} of the trained model's{scale}"),
-            ("next token", f"the same at {found.top_token_agreement:.0%} of positions"),
-            (
-                "end token",
-                f"its probability after one test answer is {found.stop_probability:.1%} in the export, "
-                f"and {found.trained_stop_probability:.1%} in the trained model",
-            ),
-        ]
-    if found.compared_with_4_bits:
-        lines.append(("4 bits", "the trained model's base had 4 bits, so these gaps include the effect of quantizing"))
-    if answer := found.llama_cpp:
-        ending = "it stops by itself" if answer["stops"] else "it had not stopped by then"
-        lines.append(("llama.cpp", f"{answer['same_tokens']} of {answer['tokens']} greedy tokens agree; {ending}"))
-    return lines + [("not checked", reason) for reason in found.unchecked]

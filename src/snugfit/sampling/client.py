@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from snugfit.errors import InputError
+from snugfit.recipe.secret_values import as_trained
 from snugfit.runs import ModelSource, find_loadable
 from snugfit.sampling.remote import OllamaSampler, OpenAISampler
 from snugfit.sampling.sampler import Gap, Generation, Message, OnText, Prompt, Sampler, SamplingSettings, with_system
@@ -19,6 +20,14 @@ _SERVERS: dict[str, type[OllamaSampler | OpenAISampler]] = {"ollama": OllamaSamp
 def is_served(model: str | os.PathLike[str]) -> bool:
     kind, colon, _ = str(model).partition(":")
     return bool(colon) and kind in _SERVERS
+
+
+def system_prompt_of(source: ModelSource) -> str | None:
+    """Return the system prompt that a run's model was trained with, or None if `source` is not a run."""
+    if not source.run:
+        return None
+    data = source.run.recipe().data
+    return as_trained(data.system, data)
 
 
 class Client:
@@ -58,8 +67,8 @@ class Client:
             raise InputError(f"--base-url is for a model behind a server. Write openai:{model} or ollama:{model}.")
         else:
             self.source = find_loadable(self.model, trust_remote_code=trust_remote_code)
-            if system is None and self.source.run:
-                self.system = self.source.run.recipe().data.system
+            if system is None:
+                self.system = system_prompt_of(self.source)
 
     @property
     def url(self) -> str | None:

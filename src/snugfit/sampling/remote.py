@@ -19,6 +19,7 @@ from snugfit.sampling.connection import Connection, RefusedError, TemporaryError
 from snugfit.sampling.sampler import Gap, Generation, OnText, Prompt, SamplingSettings
 
 _OLLAMA_PORT = 11434
+_LEAST_OLLAMA_CONTEXT = 8192  # Exports ask for this too, and Ollama reloads a model whenever its context changes.
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 # A server gives one of these reasons when it, and not the model, has ended the answer.
 _INTERRUPTIONS = ("abort", "aborted", "cancelled", "content_filter", "error", "insufficient_system_resource", "unload")
@@ -157,15 +158,31 @@ class OllamaSampler(_Server):
             address = f"{address}:{_OLLAMA_PORT}"
         url = valid_url(address).removesuffix("/v1").removesuffix("/api")
         super().__init__(name, url, concurrency=concurrency, timeout=timeout)
+        self._context = _LEAST_OLLAMA_CONTEXT
+
+    def as_finished(
+        self, prompts: Sequence[Prompt], settings: SamplingSettings, seeds: Sequence[int] | None = None
+    ) -> Iterator[tuple[int, Generation]]:
+        for prompt in prompts:  # One context then serves them all.
+            self._make_room(prompt, settings.max_new_tokens)
+        return super().as_finished(prompts, settings, seeds)
+
+    def _make_room(self, prompt: Prompt, max_new_tokens: int) -> None:
+        """Double the context to ask for until it holds the prompt and its answer. Ollama caps it at the model's own."""
+        # Only the server can count tokens. A token is rarely less than two bytes of JSON.
+        while self._context < len(json.dumps(prompt)) // 2 + max_new_tokens:
+            self._context *= 2
 
     def check(self, prompt: Prompt) -> None:
         # The model is unloaded afterwards, because another one may need its memory next.
         self._ask(prompt, 1, {}, None, keep_alive=0)
 
     def _ask(self, prompt: Prompt, max_new_tokens: int, options: _Json, on_text: OnText | None, **body: Any) -> _Reply:
+        self._make_room(prompt, max_new_tokens)
+        options = options | {"num_ctx": self._context}
         # By default Ollama samples from the top 40 tokens and penalises repetition, which code is full of.
         body["options"] = {"top_k": 0, "repeat_penalty": 1.0, "num_predict": max_new_tokens} | options
-        body["truncate"] = False  # Otherwise Ollama silently drops the start of a prompt that is too long.
+        body |= {"truncate": False, "shift": False}  # Otherwise Ollama silently drops the start of a long chat.
         if isinstance(prompt, list):
             return self._post(f"{self.url}/api/chat", body | {"messages": prompt}, on_text)
         if isinstance(prompt, Gap):

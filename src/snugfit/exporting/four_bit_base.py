@@ -1,0 +1,73 @@
+"""Choose the base that a QLoRA adapter is merged into: the original one, or the 4-bit one that it was trained on.
+
+The original base is free of the damage that 4 bits do. But an adapter partly learns to make up for that damage, and
+can be much worse without it. Which effect is larger depends on the run, so both merges are measured.
+"""
+
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import torch
+from transformers import Conv1D
+
+from snugfit.console import note
+from snugfit.exporting.kept_tuning import token_losses
+from snugfit.exporting.merging import TrainedModel
+from snugfit.extras import require
+from snugfit.model.devices import find_device
+from snugfit.model.precision import DTYPES
+from snugfit.model.quantizing import dequantize, four_bit_experts
+from snugfit.model.weights.lazy_tensors import LazyTensor
+
+
+def choose_base(trained: TrainedModel) -> dict[str, float] | None:
+    """Put `trained` on the base that gives the lower loss on the run's sample rows, and return the two losses.
+
+    Without answers to measure a loss on, the result is None, and the base is the 4-bit one, as in training.
+    """
+    if not (rounded := four_bit_weights(trained)):
+        return None
+    texts = [text for text in trained.sample.texts if text.preference] if trained.sample else []
+    if not texts:
+        trained.use_base_weights(rounded)
+        return None
+
+    def loss_with(weights: dict[str, LazyTensor]) -> float:
+        trained.use_base_weights(weights)
+        return token_losses(trained.logits_at(texts), texts).mean().item()
+
+    note("Measuring the adapter on the original base, and on the 4-bit base that it was trained on")
+    losses = {"original": loss_with({}), "4bit": loss_with(rounded)}
+    if losses["original"] < losses["4bit"]:
+        trained.use_base_weights({})
+    return losses
+
+
+def four_bit_weights(trained: TrainedModel) -> dict[str, LazyTensor]:
+    """Return the base's matrices that training quantized to NF4, with the values that it then computed with."""
+    source, base = trained.source, trained.base
+    names = list(base.experts) if source.quantized_experts else []
+    if trained.stored_format != "bnb4":  # Training takes the linear layers of a base in 4 bits as they are.
+        names += base.linears
+    originals = {name: base.weights[name] for name in names if name not in trained.replaced}
+    if not originals:
+        return {}
+    quantize = require("bitsandbytes", purpose="Exporting a QLoRA run").functional.quantize_4bit
+    device, dtype = find_device().place, DTYPES.get(source.run.recipe().train.precision) if source.run else None
+
+    @lru_cache(maxsize=1)
+    def rounded(name: str) -> torch.Tensor:
+        weight = originals[name].whole().to(device, dtype or originals[name].dtype)
+        if (experts := base.experts.get(name)) is not None:
+            stand_in = four_bit_experts(weight, experts, source.double_quant)
+            values = dequantize(stand_in.packed, stand_in.quant_state).unflatten(0, (len(weight), -1))  # type: ignore[attr-defined]
+            return values.cpu().mT if experts.is_transposed else values.cpu()
+        flip = isinstance(base.linears[name], Conv1D)
+        matrix = weight.T.contiguous() if flip else weight
+        values = dequantize(*quantize(matrix, quant_type="nf4", compress_statistics=source.double_quant)).cpu()
+        return values.T if flip else values
+
+    return {
+        name: replace(weight, rows=partial(lambda name, rows: rounded(name)[rows], name))
+        for name, weight in originals.items()
+    }

@@ -1,0 +1,26 @@
+"""Make a run's system prompt the default of the exported chat template, so that every server uses it."""
+
+import copy
+from contextlib import suppress
+
+from jinja2 import TemplateError
+
+from snugfit.data.rendering import Renderer
+from snugfit.data.template_fixes import with_default_system
+
+_CHAT = [{"role": "system", "content": "A system prompt."}, {"role": "user", "content": "A question."}]
+
+
+def with_system_prompt(renderer: Renderer, system: str | None) -> Renderer:
+    """Return a renderer whose template puts `system` before a chat that has no system prompt of its own."""
+    if not system or not renderer.has_chat_template:
+        return renderer
+    tokenizer = copy.copy((renderer if _shows_system_prompts(renderer) else renderer.with_fallbacks()).tokenizer)
+    tokenizer.chat_template = with_default_system(tokenizer.chat_template, system)
+    return Renderer(tokenizer, renderer.stop_ids)
+
+
+def _shows_system_prompts(renderer: Renderer) -> bool:
+    with suppress(TemplateError):
+        return _CHAT[0]["content"] in renderer.tokenizer.apply_chat_template(_CHAT, tokenize=False)
+    return False
