@@ -209,7 +209,8 @@ class ObjectiveKeys(Section):
     clip: Positive = 0.2
     """PPO's epsilon: the ratio of a token's probability to the sampler's is clipped to 1 plus or minus this."""
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "reverse_kl"
-    """The divergence between the student's and the teacher's distributions; `forward_kl` for sdft."""
+    """The divergence between the student's and the teacher's distributions; `forward_kl` for sdft, and for distill
+    with a local teacher."""
     top_k: Count | None = 20
     """The divergence uses the student's k likeliest tokens and the sum of the rest; null, as for sdft and distill,
     uses all."""
@@ -285,8 +286,9 @@ class ObjectiveKeys(Section):
         for key in sorted(self.model_fields_set - self.record.keys):
             owners = " or ".join(name for name, record in OBJECTIVES.items() if key in record.keys)
             raise ValueError(f"`objective.{key}` does not apply to {self.name}. Leave it out, or name {owners}")
-        for key in self.record.defaults.keys() - self.model_fields_set:
-            self.__dict__[key] = self.record.defaults[key]
+        defaults = self.record.defaults_given(self)
+        for key in defaults.keys() - self.model_fields_set:
+            self.__dict__[key] = defaults[key]
         if (weights := len(self.reward_weights)) not in (0, len(self.rewards)):
             raise ValueError(f"`reward` lists {len(self.rewards)} and `reward_weights` {weights}. Give each a weight")
         if problem := self.record.why_invalid(self):
