@@ -125,3 +125,15 @@ def test_what_is_no_history_is_refused(prepared, source, message):
     Path("repo/src").mkdir()
     with pytest.raises(InputError, match=message):
         prepared(source)
+
+
+def test_a_key_that_was_deleted_is_neither_cached_nor_trained_on(prepared):
+    body = "a1B2c3D4e5" * 4
+    lines = "".join(f"{body}{n}\n" for n in range(20))
+    key = "-----BEGIN PRIVATE" + f" KEY-----\n{lines}-----END PRIVATE KEY-----\n"
+    commit("Log in", {"a.py": f"x = 'ghp_{body}'\n", "b.txt": key})
+    commit("Remove the key", {"a.py": "x = 0\n", "b.txt": key.replace(f"{body}10", f"{body}99")})
+    result = prepared("git:repo")
+    assert len(result.train) == 2 and body not in str(texts(result)) and len(result.manifest["secrets"]) == 2
+    assert not any(body.encode() in path.read_bytes() for path in Path(".snugfit-cache").rglob("*.json*"))
+    assert body in str(texts(prepared("git:repo", secrets="keep")))

@@ -83,6 +83,9 @@ def run_all(path, python, folder, *, interrupt_at=None, **variables):
     folder.mkdir(parents=True, exist_ok=True)
     offline = {"PIP_NO_INDEX": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1"}
     own = dict.fromkeys(("HOME", "TMPDIR", "SNUGFIT_CACHE"), str(machine)) | {"CUDA_VISIBLE_DEVICES": ""}
+    (machine / "apt-get").write_text("#!/bin/sh\n")  # A test must not install a system package.
+    (machine / "apt-get").chmod(0o755)
+    own["PATH"] = f"{machine}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | offline | own | {name: str(value) for name, value in variables.items()}
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)

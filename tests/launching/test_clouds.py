@@ -320,3 +320,27 @@ def test_modal_interrupted(cli, at_modal, tiny_model):
     at_modal.interrupt, at_modal.volumes = True, [earlier := name_without_id("Modal")]
     outcome = cli(*job(tiny_model, "--on", "modal", "--yes"))
     assert outcome.code == 4 and at_modal.events == ["released"] and f"modal volume delete {earlier}" in outcome.err
+
+
+@pytest.mark.parametrize("mine", ["run/.git/config", "run/adapter/notes.txt", "run-runpod/snugfit-job/notes.txt"])
+def test_a_file_of_the_users_is_not_lost_with_a_folder(cli, sky, tiny_model, mine):
+    sky.job, words = lambda task: 100, job(tiny_model, "--on", "runpod", "--yes")
+    cli(*words)
+    Path(mine).parent.mkdir(parents=True, exist_ok=True)
+    Path(mine).write_text("mine")
+    Path("run").mkdir(exist_ok=True)
+    Path("run/launch.json").write_text(json.dumps({"name": sky.commands[-1][-1], "files": ["adapter/weights"]}))
+    rented = len(sky.commands)
+    assert cli(*words).code == 2 and Path(mine).read_text() == "mine" and len(sky.commands) == rented
+
+
+def test_the_machine_gets_bubblewrap_and_goes_on_without_it(cli, sky, tiny_model, tmp_path):
+    assert cli(*job(tiny_model, "--on", "runpod", "--dry-run")).code == 0
+    (programs := tmp_path / "bin").mkdir()
+    for name, ending in {"id": "echo 0", "rm": "", "uv": "", "apt-get": '[ "$1" = update ]'}.items():
+        (programs / name).write_text(f'#!/bin/sh\necho {name} "$@" >> calls\n{ending}\n')
+        (programs / name).chmod(0o755)
+    environment = {"PATH": str(programs), "HOME": str(tmp_path)}
+    subprocess.run([shutil.which("bash"), "run-runpod/snugfit-job/setup.sh"], env=environment, check=True)
+    calls = Path("calls").read_text()
+    assert calls.index("apt-get install --yes -qq bubblewrap") < calls.index("uv pip install")

@@ -92,7 +92,7 @@ def test_kaggle_metadata_joins_the_notebook_to_its_private_data_set(cli, tiny_mo
 
 
 @pytest.mark.parametrize(("torch", "replaced_by"), [("2.11.0+cu128", []), ("2.9.0+cu126", ["torch>=2.11"])])
-def test_torch_is_replaced_only_if_it_is_too_old(cli, monkeypatch, torch, replaced_by):
+def test_torch_is_replaced_only_if_it_is_too_old_and_bubblewrap_is_installed(cli, monkeypatch, torch, replaced_by):
     words = ["model=a/b", "data.train=a/c", "--on", "kaggle", "--out", "nb.ipynb", "--git", "https://host.test/s@v1"]
     assert cli("launch", *words).code == 0
     commands = []
@@ -103,12 +103,12 @@ def test_torch_is_replaced_only_if_it_is_too_old(cli, monkeypatch, torch, replac
 
     with monkeypatch.context() as patch:
         patch.setattr(subprocess, "run", run)
-        patch.setattr(shutil, "which", lambda name: name)
+        patch.setattr(shutil, "which", lambda name: name != "bwrap")
         patch.setattr("importlib.metadata.version", lambda _: torch)
         exec(next(code for code in code_of("nb.ipynb") if "nvidia-smi" in code), {})
     *replacing, last = [command for command in commands if "install" in command]
     assert last[-2:] == ("snugfit[datasets,qlora] @ git+https://host.test/s@v1", f"torch=={torch}")
-    assert [command[-1] for command in replacing] == replaced_by
+    assert [command[-1] for command in replacing] == [*replaced_by, "bubblewrap"]
     assert not Path("snugfit-dataset").exists()
 
 

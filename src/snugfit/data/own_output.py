@@ -42,6 +42,7 @@ _FILE_MARKS = {
     ".json": rb'\n  "pass_at": \{|\A\{\s+"(name": "|id": "[^"/]+/)snugfit-',  # a score, or a job for Modal or Kaggle
     ".jsonl": _SAVED_ANSWERS + b"|" + _MADE_TASKS,
     ".partial": _SAVED_ANSWERS,
+    ".cut": _SAVED_ANSWERS,
     ".html": " · snugfit</title>".encode(),
     ".yaml": rb"\Aname: snugfit-",  # a job for SkyPilot
 }

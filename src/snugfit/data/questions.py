@@ -18,11 +18,12 @@ from snugfit.data.sources import SourceFile
 from snugfit.errors import InputError
 from snugfit.files.bad_rows import BadRowError
 from snugfit.recipe import Recipe
-from snugfit.tasks.grading import check_gradable
+from snugfit.tasks.grading import check_needs
 from snugfit.tasks.own_tasks import unknown_fields
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import BENCHMARKS, task_from, task_rows
 from snugfit.tasks.tools import Toolbox
+from snugfit.tasks.trust import Trust
 
 _OTHER_ROWS = "Other rows need a function as objective.reward"
 _OWN_TOOLS = "have `tools` of their own, which are not offered; objective.tools names those that can be called"
@@ -89,6 +90,7 @@ class Questions(RowFormats):
         }
         self._has_functions = bool(recipe.objective.reward_functions)  # A function may read any column.
         self._tools = Toolbox(recipe.objective.tools).schemas or None
+        self._trust = Trust.of(recipe)
 
     def knows_columns(self, names: Iterable[str]) -> bool:
         return super().knows_columns(names) if self._has_template else names_a_prompt(names)
@@ -129,7 +131,7 @@ class Questions(RowFormats):
                 return None
             raise BadRowError(f"{error} {_OTHER_ROWS}") from None
         if self._are_tasks:
-            check_gradable([task])
+            check_needs(task, self._trust)
         return task
 
 
