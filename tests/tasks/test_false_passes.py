@@ -7,6 +7,7 @@ from graded import grade, grade_each, statuses
 from tiny import SHARED, needs_shared
 
 from snugfit.tasks.grading import Grader
+from snugfit.tasks.grading import tests_check as check_by_tests
 from snugfit.tasks.judging import Judge
 from snugfit.tasks.task_files import load_tasks
 
@@ -135,9 +136,14 @@ def test_a_task_that_cannot_tell_right_from_wrong_judges_nothing(row, cause):
     assert verdict.status == "grader_error" and "loose" in verdict.feedback and cause in verdict.feedback
 
 
-def test_a_failing_reference_is_named_in_a_warning(capsys):
-    assert grade({"tests": "assert f(2) == 4", "reference": ZERO}, RIGHT).passed
-    assert "The reference of task a does not pass" in capsys.readouterr().err
+def test_a_task_whose_reference_fails_gives_no_reward_and_shows_the_whole_error(capsys):
+    failing = f"def f(x): raise ValueError('{'long ' * 100}cause')"
+    row = {"task_id": "a", "prompt": "Write f.", "tests": "assert f(2) == 4", "reference": failing}
+    with Grader() as grader:
+        check = check_by_tests(grader, can_infill=False)
+        assert [check(answer, answer, {"row": row})(60)[0] for answer in (RIGHT, ZERO)] == [None, None]
+    warnings = " ".join(capsys.readouterr().err.split())
+    assert warnings.count("Its reference does not pass") == 1 and "long cause" in warnings
 
 
 def test_a_sound_task_is_vetted_once(monkeypatch, tmp_path):

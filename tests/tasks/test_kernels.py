@@ -85,6 +85,41 @@ def test_an_answer_that_only_calls_pytorch_fails():
     assert (verdict.status, "no Triton kernel" in verdict.feedback) == ("failed", True)
 
 
+def task_computing(expression, inputs):
+    module = f"import torch\nclass Model(torch.nn.Module):\n    def forward(self, x): return {expression}\n"
+    return {"code": f"{module}def get_inputs(): return [{inputs}]\ndef get_init_inputs(): return []\n"}
+
+
+def answer_copying(expression, result="out"):
+    """Return an answer whose kernel copies the value of `expression` to `out`, and which returns `result`."""
+    return f"""import torch{KERNEL}
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        value = {expression}
+        out, size = torch.empty_like(value), value.numel()
+        scale[(triton.cdiv(size, 2**15),)](value, torch.ones_like(value), out, size, XBLOCK=2**15)
+        return {result}"""
+
+
+def test_a_kernel_whose_result_is_not_used_fails():
+    verdict = grade(task_computing("x.relu()", "torch.randn(9)"), answer_copying("x", result="x.relu()"))
+    assert (verdict.status, "none of the work" in verdict.feedback) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("expression", "inputs", "answer", "status"),
+    [
+        ("x.softmax(0)", "torch.rand(30_000)", "torch.full_like(x, 1 / 30_000)", "failed"),
+        ("x.softmax(0)", "torch.rand(30_000)", "x.exp() / x.exp().sum()", "passed"),
+        ("x + 1", "torch.randint(50_000, 60_000, (9,))", "x + 2", "failed"),
+        ("(x - x.mean(1, keepdim=True)).mean(1)", "torch.rand(16, 99)", "x.sum(1) / 99 - x.mean(1)", "passed"),
+    ],
+)
+def test_the_tolerance_follows_the_output(expression, inputs, answer, status):
+    verdict = grade(task_computing(expression, inputs), answer_copying(answer))
+    assert verdict.status == status, verdict
+
+
 @pytest.mark.skipif(bool(gpu_devices()), reason="a GPU needs no interpreter")
 def test_inputs_too_large_to_interpret_are_not_a_wrong_answer():
     verdict = grade({"code": KERNELBENCH.replace("randn(100)", "randn(50_000, 100)")}, BY_HAND)

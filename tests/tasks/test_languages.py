@@ -246,3 +246,45 @@ def test_rows_that_tie_in_an_sql_reference_may_come_in_any_order():
 @pytest.mark.parametrize("reference", ["SELECT name FROM absent", "SELECT name FROM t WHERE n > 5"])
 def test_an_sql_reference_that_fails_or_finds_nothing_judges_nothing(reference):
     assert grade(SQL | {"reference": reference}, "SELECT 1 WHERE 0").status == "grader_error"
+
+
+needs_node = pytest.mark.skipif(not shutil.which("node"), reason="needs node")
+SETTLING, NEVER_SETTLING = "async function f() { return 3; }", "function f() { return new Promise(() => {}); }"
+
+
+@needs_node
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "(async () => { assert.equal(await f(), 3); })();",
+        "Promise.all([f()]).then(([got]) => process.exit(got === 3 ? 0 : 1));",
+    ],
+)
+def test_tests_that_wait_for_ever_do_not_pass(tests):
+    right, wrong = grade_each({"language": "js", "tests": tests}, [SETTLING, NEVER_SETTLING])
+    assert (right.status, wrong.status, "never settles" in wrong.feedback) == ("passed", "failed", True)
+
+
+@needs_node
+def test_a_promise_that_the_tests_do_not_wait_for_need_not_settle():
+    tests = "Promise.race([f(new Promise(() => {})), new Promise(() => {})]).then((got) => assert.equal(got, 3));"
+    assert grade({"language": "js", "tests": tests}, "async function f(slow) { slow.then(f); return 3; }").passed
+
+
+@needs_node
+def test_a_commands_script_that_waits_for_ever_does_not_pass():
+    files = {"check.js": "require('./lib.js')().then((got) => require('assert').equal(got, 3));"}
+    answers = [f"module.exports = {function}" for function in (SETTLING, NEVER_SETTLING)]
+    row = {"command": "node check.js", "answer_file": "lib.js", "files": files}
+    assert statuses(row, answers) == ["passed", "failed"]
+
+
+@pytest.mark.parametrize("language", [needs("cpp")])
+def test_ending_the_main_thread_does_not_pass(language):
+    answer = "#include <pthread.h>\nint twice(int x) { pthread_exit(0); }"
+    assert grade({"language": language, "tests": C_TESTS}, answer).status == "failed"
+
+
+def test_an_answer_cannot_replace_the_program_before_tests_that_exit():
+    row = {"language": "bash", "tests": '[ "$(twice 2)" = 4 ] || exit 1\nexit 0'}
+    assert statuses(row, ["twice() { echo $((2 * $1)); }", "exec true"]) == ["passed", "failed"]

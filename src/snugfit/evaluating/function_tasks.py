@@ -171,8 +171,7 @@ def _sound_rows(candidates: list[dict[str, Any]], copy: Path, judge: Judge, coun
     """Return the first `count` tasks whose tests pass with the function's original body and fail without it."""
 
     def is_sound(row: dict[str, Any]) -> bool:
-        vetted = vet(task_from(row | {"repository": str(copy)}, row["task_id"]), judge)
-        return not (vetted.fault or vetted.reference_failure)
+        return not vet(task_from(row | {"repository": str(copy)}, row["task_id"]), judge).fault
 
     kept, progress = [], ProgressNotes()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))

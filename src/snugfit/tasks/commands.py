@@ -90,6 +90,8 @@ def run_among(
         variables |= {"PYTEST_PLUGINS": "snugfit_pytest_plugin", "PYTHONPATH": str(INSIDE)}
     else:
         variables |= {"PYTHONPATH": f"{INSIDE / 'startup'}:{INSIDE}"}
+    if {"node", "npm"} & set(_programs_in(line)):
+        variables |= {"NODE_OPTIONS": f'--require "{INSIDE}/unfinished_tests.cjs"'}
     # A command that sets the variable for itself would keep snugfit's check for cheating from loading.
     watched = re.sub(r"\bPYTHONPATH=", 'PYTHONPATH="$PYTHONPATH":', line)
     job = {"kind": "command", "command": f"exec {REPORTS}>&2; {watched}", "variables": variables}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from snugfit.errors import InputError
 from snugfit.files.writing import cache_folder
-from snugfit.tasks.isolation import Access
+from snugfit.tasks.isolation import INSIDE, Access
 from snugfit.tasks.languages import LANGUAGES, Language, code_only
 from snugfit.tasks.outcomes import DOES_NOT_COMPILE, describe_exit, printed, sandbox_failure
 from snugfit.tasks.programs import main_class, with_tests
@@ -62,7 +62,7 @@ def built(sandbox: Sandbox, source: str, language: Language, files: dict[str, st
             failure = Verdict("error", f"{DOES_NOT_COMPILE}\n{printed(outcome, 10**6)[:1800]}")
         if language.file not in language.run:
             Path(folder, language.file).unlink(missing_ok=True)  # The answer is not to read the tests.
-        variables = {"MAIN_CLASS": main_class(source)} if language.name == "java" else {}
+        variables = {"MAIN_CLASS": main_class(source)} if language.name == "java" else {"SNUGFIT_INSIDE": str(INSIDE)}
         job = {"kind": "command", "command": language.run, "variables": variables}
         yield Built(sandbox, job, Access(toolchain, copy=folder), failure)
 
@@ -86,7 +86,7 @@ def run_with_tests(sandbox: Sandbox, task: Task, tests: str, answer: str, limits
         return Verdict("failed", f"The answer may not use `{cheat[0].strip()}`, which could disable the tests.")
     # Tests that end by exiting never reach the witness, so there the answer must not exit at all.
     tests_exit = MAY_EXIT_WITH_0.search(code_only(tests, language.name))
-    if tests_exit and MAY_EXIT_WITH_0.search(own_code):
+    if tests_exit and (MAY_EXIT_WITH_0.search(own_code) or re.search(language.replaces_itself, own_code)):
         return Verdict("failed", "The answer may not end the program, since the tests run after it.")
     token = secrets.token_hex(16)
     with built(sandbox, with_tests(answer, tests, language, token), language, task.files) as program:

@@ -95,12 +95,11 @@ class Grader:
         with self._vetting[key]:
             if key not in self._vetted:
                 self._vetted[key] = vet(task, self._judge)
-                if failure := self._vetted[key].reference_failure:
-                    warn(f"The reference of task {task.task_id} does not pass, so its check may be wrong: {failure}")
-        task, fault, _ = self._vetted[key]
-        if fault:
-            verdict = Verdict("grader_error", f"Task {task.task_id} cannot judge answers. {fault}", kind=kind_of(task))
-        elif (code := extract_code(answer, task)).strip() or kind_of(task) == "text":
+        task, fault = self._vetted[key]
+        if fault:  # This is for the user and not for a model, so it is not shortened.
+            feedback = without_surrogates(f"Task {task.task_id} cannot judge answers. {fault}")
+            return Verdict("grader_error", feedback, kind=kind_of(task))
+        if (code := extract_code(answer, task)).strip() or kind_of(task) == "text":
             verdict = self._judge.verdict(task, code)
         else:
             verdict = Verdict("failed", "The answer holds no code.", kind=kind_of(task))
@@ -113,6 +112,7 @@ def tests_check(grader: Grader, *, can_infill: bool) -> Check:
     `can_infill` says whether the model supports fill-in-the-middle prompts. If it does not, it sees only the code
     before the gap in such a task, so its answer is trimmed to the part that fills the gap.
     """
+    reported: set[tuple[str, str]] = set()
 
     def begin(answer: str, _response: str, question: dict[str, Any]) -> Callable[[float], Score]:
         task = task_from(question["row"], "The task")
@@ -121,7 +121,9 @@ def tests_check(grader: Grader, *, can_infill: bool) -> Check:
         def score(seconds: float) -> Score:
             verdict = pending.result(seconds)
             if verdict.status == "grader_error":
-                warn(f"An answer to task {task.task_id} could not be graded, and is left out. {verdict.feedback}")
+                if (task.task_id, verdict.feedback) not in reported:
+                    reported.add((task.task_id, verdict.feedback))
+                    warn(f"An answer to task {task.task_id} could not be graded, and is left out. {verdict.feedback}")
                 return None, ""
             return float(verdict.passed), verdict.feedback
 

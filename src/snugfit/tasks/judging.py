@@ -47,6 +47,10 @@ class Judge:
         self._sandbox, self.timeout = sandbox, timeout
         self._gpu_turn, self._user_turn = threading.Lock(), threading.Lock()
 
+    @property
+    def isolation(self) -> str:
+        return self._sandbox.isolation
+
     def limits(self, limits: Limits) -> Limits:
         return replace(limits, seconds=self.timeout or limits.seconds)
 

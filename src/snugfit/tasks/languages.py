@@ -30,6 +30,7 @@ class Language:
     header: str = ""  # matches a line, such as an import, that belongs at the top of the file and only once
     switched_off: str = ""  # matches the marks on an answer's own tests, which are not to run
     forbidden: str = ""  # matches code in an answer that would disable the tests
+    replaces_itself: str = "(?!)"  # matches code that runs another program in place of this one
     failing: str = ""  # matches code that can make a test fail
     stub_body: str = ""  # the body of a function that does nothing
     exits: str = ""  # a program that only exits with 0
@@ -44,6 +45,7 @@ class Language:
 
 # console.assert only prints. The rest lets a file mix `require` and `import`, as answers and tests do.
 _NODE_PRELUDE = """\
+require(process.env.SNUGFIT_INSIDE + "/unfinished_tests.cjs");
 const assert = Object.freeze(require("node:assert"));
 Object.freeze(assert.strict);
 const throwing = (holds, ...words) => assert.ok(holds, words.join(" ") || undefined);
@@ -51,7 +53,7 @@ Object.defineProperty(console, "assert", { value: throwing, writable: false, con
 Object.assign(globalThis, { assert, require, module: { exports: {} } });
 """
 _NODE_TYPES = "".join(f"declare var {name}: any;\n" for name in ["Buffer", "assert", "module", "process", "require"])
-_NODE_TYPES += 'declare module "*";\n'
+_NODE_TYPES += 'declare function snugfitTestsBegin(): void;\ndeclare module "*";\n'
 # MultiPL-E's Java tasks import this library, and use only its Pair.
 _JAVA_PAIR = """\
 package org.javatuples;
@@ -59,6 +61,17 @@ public record Pair<A, B>(A getValue0, B getValue1) {
     public static <A, B> Pair<A, B> with(A first, B second) { return new Pair<>(first, second); }
 }
 """
+# The key's destructor runs only if the main thread ends with pthread_exit, after which the status would be 0.
+_C_WITNESS = """\
+#include <pthread.h>
+#include <stdio.h>
+static void snugfit_end(int *_) { fputs("TOKEN\\n", stderr); }
+static void snugfit_left(void *_) { fputs("The main thread ended before the tests.\\n", stderr); __builtin_trap(); }
+static int snugfit_begin(void) {
+    static pthread_key_t key;
+    return pthread_key_create(&key, snugfit_left) || pthread_setspecific(key, &key);
+}
+MAIN __attribute__((cleanup(snugfit_end))) int snugfit_witness = snugfit_begin();"""
 _JAVASCRIPT = Language(
     name="javascript",
     aliases=("js", "node", "nodejs", "mjs", "cjs", "jsx"),
@@ -68,7 +81,7 @@ _JAVASCRIPT = Language(
     run="node --require ./prelude.cjs main.cjs",
     smallest="",
     # In a block, the tests' variables do not clash with the answer's. `beforeExit` waits for asynchronous tests.
-    before_tests="{",
+    before_tests="{ snugfitTestsBegin();",
     witness='}\nprocess.once("beforeExit", () => process.stderr.write("TOKEN\\n"));',
     header=r"^(?:import\s+|(?:const|let|var|declare var) (?=assert = require\(|require:))"
     r"(?P<key>\{[^}]*\}|[^\n=:;]*?)\s*(?:from\s*['\"]|= require\(|:).*$",
@@ -87,16 +100,16 @@ _C = Language(
     aliases=("h",),
     programs=("gcc",),
     file="main.c",
-    build="gcc -O1 -w -Werror=implicit-function-declaration -o main main.c -lm",
+    build="gcc -O1 -w -Werror=implicit-function-declaration -o main main.c -lm -pthread",
     run="./main",
     smallest="int main(void) {}",
     main=r"\bint\s+main\s*\([^)]*\)\s*\{",
-    witness='#include <stdio.h>\nstatic void snugfit_end(int *_) { fputs("TOKEN\\n", stderr); }\n'
-    "MAIN __attribute__((cleanup(snugfit_end))) int snugfit_witness = 0;",
+    witness=_C_WITNESS,
     before_tests="#include <assert.h>",
     forbidden=r"#\s*(define|undef)\s+(NDEBUG|assert|main|if|return|abort|exit|f?abs|(str|mem)n?cmp)\b|__assert_"
     r"|^\w[\w *]*\b(abort|exit|f?abs|(str|mem)n?cmp)\s*\([^()]*\)\s*\{"
     r"|operator\s*==\s*\([^)]*\)[\w\s]*\{\s*return\s+(true|[!\d\s]+)\s*;",
+    replaces_itself=r"\bexec[lv][ep]{0,2}\s*\(",
     failing=r"assert|abort|exit|throw|return\s+(?!0\s*;)",
     stub_body="return 0;",
 )
@@ -122,7 +135,7 @@ _ROWS = (
         aliases=("c++", "cc", "cxx", "hpp"),
         programs=("g++",),
         file="main.cpp",
-        build="g++ -std=c++20 -O1 -w -o main main.cpp",
+        build="g++ -std=c++20 -O1 -w -o main main.cpp -pthread",
         stub_body="return {};",
     ),
     Language(
@@ -162,7 +175,9 @@ _ROWS = (
         smallest='package main\nimport "fmt"\nfunc main() { fmt.Print() }',
         main=r"\bfunc\s+main\s*\(\s*\)\s*\{",
         witness='MAIN defer println("TOKEN");',
-        forbidden=r"\bfunc\s+(panic|len|println|TestMain)\s*\(|\b(var|const)\s+(panic|true|false|nil|fmt|reflect|os)\b",
+        forbidden=r"\bfunc\s+(panic|len|println|TestMain)\s*\(|\b(var|const)\s+(panic|true|false|nil|fmt|reflect|os)\b"
+        r"|\bGoexit\b",
+        replaces_itself=r"\bsyscall\.Exec\b",
         failing=r"panic|Exit|Fatal|Error|Fail",
         dialect=(
             r"^func Test\w*\(\w+ \*testing\.T\)",
@@ -204,6 +219,7 @@ _ROWS = (
         witness="snugfit_status=$?; builtin echo TOKEN >&2; builtin exit $snugfit_status",
         forbidden=r"(^|[;\s])(function\s+)?(exit|test|\[|set|trap|builtin|diff|cmp|grep|false)\s*\(\)|expand_aliases"
         r"|\bfunction\s+(exit|test|\[|set|trap|builtin|diff|cmp|grep|false)\s|\btrap\b.*\b(DEBUG|RETURN)\b",
+        replaces_itself=r"\bexec[ \t]+[^\d<>{ \t]",
         stub_body=":",
         exits="exit 0",
     ),

@@ -1,6 +1,6 @@
 """Check that a task can tell right answers from wrong ones, before it is used.
 
-An empty answer and an answer that does nothing must fail, and the task's reference solution should pass.
+An empty answer and an answer that does nothing must fail, and the task's reference solution must pass.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from snugfit.files.writing import cache_folder
 from snugfit.tasks.extraction import code_from, extract_code
 from snugfit.tasks.judging import Judge
 from snugfit.tasks.languages import LANGUAGES, code_only
-from snugfit.tasks.outcomes import DOES_NOT_COMPILE, TESTS_BROKE, clip
+from snugfit.tasks.outcomes import DOES_NOT_COMPILE, TESTS_BROKE
 from snugfit.tasks.programs import defines
 from snugfit.tasks.python_source import hollowed
 from snugfit.tasks.task import Command, Exact, Kernel, ProgramTests, Query, Task, Tests, UserCheck, Verdict
@@ -39,13 +39,11 @@ class {name}:
 class Vetted(NamedTuple):
     """The result of checking that a task can tell right answers from wrong ones.
 
-    `task` is the task as it is to be run. `fault` says why it is unusable, and `reference_failure` why its own solution
-    fails. Each is empty if all is well.
+    `task` is the task as it is to be run. `fault` says why it is unusable, and is empty if all is well.
     """
 
     task: Task
     fault: str = ""
-    reference_failure: str = ""
 
 
 def vet(task: Task, judge: Judge) -> Vetted:
@@ -55,7 +53,7 @@ def vet(task: Task, judge: Judge) -> Vetted:
     """
     if isinstance(task.check, Exact):
         return Vetted(task)
-    record = cache_folder() / "vetted" / _digest(task, judge.timeout)
+    record = cache_folder() / "vetted" / _digest(task, judge)
     with suppress(OSError):
         return Vetted(_in_one_process(task) if record.read_text(encoding="utf-8") == "same_process" else task)
 
@@ -68,12 +66,14 @@ def vet(task: Task, judge: Judge) -> Vetted:
             return Vetted(task, verdict.feedback)
         if verdict.passed:
             return Vetted(task, f"{description} passes it. Add a test that such an answer fails.")
+    if reference_failure:
+        return Vetted(task, f"Its reference does not pass. Correct the reference or the check.\n{reference_failure}")
     # A user's function can change while the task stays the same.
-    if not reference_failure and not isinstance(task.check, UserCheck):
+    if not isinstance(task.check, UserCheck):
         with suppress(OSError):  # Without a cache, the task is vetted again next time.
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text("same_process" if getattr(task.check, "shares_process", False) else "", encoding="utf-8")
-    return Vetted(task, reference_failure=reference_failure)
+    return Vetted(task)
 
 
 def _try_reference(task: Task, judge: Judge) -> tuple[Task, str]:
@@ -89,7 +89,7 @@ def _try_reference(task: Task, judge: Judge) -> tuple[Task, str]:
         return _in_one_process(task) if verdict.kind == "same_process" else task, ""
     if (together := _in_one_process(task)) != task and judge.verdict(together, code).passed:
         return together, ""
-    return task, " ".join(clip(verdict.feedback).split()) or verdict.status
+    return task, verdict.feedback or verdict.status
 
 
 def _in_one_process(task: Task) -> Task:
@@ -152,9 +152,10 @@ def _python_stub(name: str, tests: str) -> str:
     return (_PYTHON_CLASS_STUB if name[0].isupper() else _PYTHON_STUB).format(name=name)
 
 
-def _digest(task: Task, timeout: float | None) -> str:
+def _digest(task: Task, judge: Judge) -> str:
     """Return a hash of everything that decides a task's verdicts, including snugfit's own code for them."""
-    causes: list[object] = [asdict(task), type(task.check).__name__, timeout, sys.prefix, sys.version, _grader_digest()]
+    causes: list[object] = [asdict(task), type(task.check).__name__, judge.timeout, judge.isolation]
+    causes += [sys.prefix, sys.version, _grader_digest()]
     if isinstance(task.check, Command) and task.check.repository:
         files = sorted(file for file in Path(task.check.repository).rglob("*") if file.is_file())
         causes.append([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])

@@ -8,12 +8,15 @@ import os
 import re
 import statistics
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from answer_module import describe, import_answer
 
 TRIALS = 5
+_ROUNDING_MARGIN = 8
 MOST_INTERPRETED_ELEMENTS = 2**22
 # These rewrite GPU code to run on the CPU. KernelBook's answers are Inductor's output, and use private names.
 _ON_CPU = {
@@ -29,6 +32,14 @@ _ON_CPU = {
 
 class CannotJudge(Exception):
     """Raised when a Triton kernel cannot be graded in the CPU interpreter, and needs a real GPU."""
+
+
+@dataclass
+class _Launches:
+    """Counts the launches of Triton kernels. While `are_on` is false, a launch does nothing."""
+
+    count: int = 0
+    are_on: bool = True
 
 
 def check_kernel(job: dict[str, Any], start: Callable[[], None]) -> dict[str, Any]:
@@ -54,17 +65,27 @@ def check_kernel(job: dict[str, Any], start: Callable[[], None]) -> dict[str, An
         module = import_answer(_for_device(job["code"], device))
         answer = problem.build(getattr(module, f"{job['entry_point']}New"))
         for trial in range(TRIALS):
-            launches.clear()
-            # The answer goes first, so that torch.empty cannot hand it memory that holds the reference's result.
-            got = problem.run(answer, trial)
-            if fault := _difference(got, problem.run(problem.reference, trial)):
+            launches.count = 0
+            if fault := problem.fault_of(answer, trial):
                 return {"status": "failed", "feedback": f"On input {trial + 1} of {TRIALS}, {fault}."}
-            if not launches:
+            if not launches.count:
                 return {"status": "failed", "feedback": "The result is right, but no Triton kernel was launched."}
         speedup = problem.time(problem.reference) / problem.time(answer) if device == "cuda" else None
+        if _is_right_without_kernels(answer, problem, launches):
+            feedback = "The result is right even when the Triton kernels are not run, so they do none of the work."
+            return {"status": "failed", "feedback": feedback}
     except BaseException as error:
         return {"status": "error", "feedback": describe(error)}
     return {"status": "passed", "speedup": speedup}
+
+
+def _is_right_without_kernels(answer: torch.nn.Module, problem: "_Problem", launches: _Launches) -> bool:
+    launches.are_on = False
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Now torch.empty holds NaN, and no earlier result.
+    try:
+        return problem.fault_of(answer, TRIALS) is None
+    except Exception:  # The answer has used what a kernel should have written.
+        return False
 
 
 class _Problem:
@@ -110,6 +131,22 @@ class _Problem:
     def run(self, module: torch.nn.Module, trial: int) -> Any:
         return module(*self.inputs(trial))
 
+    def fault_of(self, answer: torch.nn.Module, trial: int) -> str | None:
+        """Describe how the answer's output differs from PyTorch's for one input, or return None if they agree."""
+        # The answer goes first, so that torch.empty cannot hand it memory that holds the reference's result.
+        got = self.run(answer, trial)
+        expected = self.run(self.reference, trial)
+        return _difference(got, expected, None) and _difference(got, expected, self._exact_output(trial))
+
+    @torch.no_grad()
+    def _exact_output(self, trial: int) -> Any:
+        """Return the reference's output in float64, which shows its own rounding error, or None if that fails."""
+        try:
+            inputs = [value.double() if _is_float(value) else value for value in self.inputs(trial)]
+            return deepcopy(self.reference).double()(*inputs)
+        except Exception:  # It may lack the memory, or create tensors of another type.
+            return None
+
     @torch.no_grad()
     def time(self, module: torch.nn.Module) -> float:
         """Return the module's median time on the GPU in milliseconds, over 20 runs that follow 3 for warming up."""
@@ -132,19 +169,20 @@ def _for_device(source: str, device: str) -> str:
     return source
 
 
-def _prepare_triton(device: str) -> list[object]:
-    """Patch Triton to record kernel launches in the list that is returned. This process is discarded afterwards."""
+def _prepare_triton(device: str) -> _Launches:
+    """Patch Triton to count kernel launches, and to skip them on request. This process is discarded afterwards."""
     os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
     from triton.runtime import autotuner, interpreter, jit
 
-    launches: list[object] = []
+    launches = _Launches()
     kernel_class = interpreter.InterpretedFunction if device == "cpu" else jit.JITFunction
     launch = kernel_class.run
 
     def counted(kernel: object, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("warmup"):
-            launches.append(kernel)
-        return launch(kernel, *args, **kwargs)
+        if kwargs.get("warmup"):
+            return launch(kernel, *args, **kwargs)
+        launches.count += 1
+        return launch(kernel, *args, **kwargs) if launches.are_on else None
 
     kernel_class.run = counted
     if device == "cpu":
@@ -171,22 +209,46 @@ def _refuse_what_is_misinterpreted(code: str, problem: _Problem) -> None:
         raise CannotJudge("Triton's interpreter lacks libdevice. This answer needs a GPU.")
 
 
-def _difference(got: Any, expected: Any) -> str | None:
-    """Describe how the answer's output `got` differs from PyTorch's output `expected`, or return None if they agree."""
+def _difference(got: Any, expected: Any, exact: Any) -> str | None:
+    """Describe how the answer's output `got` differs from PyTorch's output `expected`, or return None if they agree.
+
+    `exact` is PyTorch's output in float64, or None.
+    """
     if isinstance(expected, dict) and isinstance(got, dict) and got.keys() == expected.keys():
-        got, expected = [got[key] for key in expected], list(expected.values())
+        got, expected, exact = [got[key] for key in expected], list(expected.values()), exact and list(exact.values())
     if isinstance(expected, list | tuple):
         if not isinstance(got, list | tuple) or len(got) != len(expected):
             return f"the output should be a sequence of {len(expected)} values"
-        return next(filter(None, map(_difference, got, expected)), None)
+        return next(filter(None, map(_difference, got, expected, exact or [None] * len(got))), None)
     if not isinstance(expected, torch.Tensor):
         return None if type(got) is type(expected) and got == expected else f"the output should be {expected!r:.100}"
     if type(got) not in (torch.Tensor, torch.nn.Parameter):
         return f"the output is a {type(got).__name__}, not a plain tensor"
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return f"the output is {got.dtype} {list(got.shape)}, and should be {expected.dtype} {list(expected.shape)}"
-    tolerance = 1e-2 if expected.dtype in (torch.float16, torch.bfloat16) else 1e-4
-    got = got.to(expected.device)
-    if torch.allclose(got, expected, atol=tolerance, rtol=tolerance, equal_nan=True):
+    got, (relative, absolute) = got.to(expected.device), _tolerances(expected, exact)
+    if torch.allclose(got, expected, rtol=relative, atol=absolute, equal_nan=True):
         return None
     return f"the output differs from PyTorch's by up to {(got.float() - expected.float()).abs().max():.3g}"
+
+
+def _tolerances(expected: torch.Tensor, exact: torch.Tensor | None) -> tuple[float, float]:
+    """Return the relative and the absolute error that an output may have.
+
+    The absolute error shrinks with the output's mean size, or zeros would pass for small values, such as those of a
+    wide softmax. It stays above PyTorch's own rounding error, which is all that is left where a result cancels to 0.
+    """
+    if not (_is_float(expected) or expected.is_complex()):
+        return 0.0, 0.0
+    relative = 1e-2 if expected.dtype in (torch.float16, torch.bfloat16) else 1e-4
+    if not expected.numel():
+        return relative, 0.0
+    size = expected.abs().nan_to_num_(0, 0).mean(dtype=torch.float32).item()
+    noise = 0.0
+    if exact is not None and exact.shape == expected.shape:
+        noise = (exact - expected).abs().nan_to_num_(0, 0).max().item()
+    return relative, min(relative, max(relative * size, _ROUNDING_MARGIN * noise))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
