@@ -62,6 +62,43 @@ def test_it_resumes_where_a_server_failed_and_keeps_the_reasoning_that_the_serve
     ]
 
 
+def test_no_paid_answer_is_lost_to_a_smaller_or_another_job(cli):
+    paid = []
+
+    def answer(body):
+        paid.append(f"x = {body['messages'][-1]['content'][-2]}  # answer {len(paid)}")
+        return paid[-1]
+
+    other = write_jsonl("other.jsonl", [{"task_id": "t0", "prompt": "Set x to 7.", "tests": "assert x == 7"}])
+    with serving(answer) as server:
+        words = *COLLECT, "openai:big", "--base-url", server.url, "--batch-size", 1
+        assert cli(*words, "-n", 2).json["rows"] == 6
+        assert cli(*words, "-n", 2, "--limit", 1).json["earlier_rows"] == 6
+        assert cli(*words, "--temperature", 0.8).code == cli(*words, "--tasks", other).code == 0
+    assert [row["messages"][-1]["content"] for row in read_jsonl("rows.jsonl")] == paid
+    saved = [row["completion"] for file in Path("evals").rglob("*.jsonl") for row in read_jsonl(file)]
+    assert sorted(saved) == sorted(paid) and len(paid) == 12
+
+
+def test_a_small_job_leaves_a_stopped_larger_one_to_be_finished(cli):
+    failing = {"Set x to 2."}
+    with serving(lambda body: 500 if body["messages"][-1]["content"] in failing else "x = 0") as server:
+        words = *COLLECT, "openai:big", "--base-url", server.url, "--batch-size", 1
+        assert cli(*words).code == 1
+        failing.clear()
+        server.requests.clear()
+        assert cli(*words, "--limit", 1).code == cli(*words).code == 0
+    assert len(server.requests) == 1
+
+
+def test_a_row_is_removed_only_when_its_answer_fails_the_corrected_tests(cli):
+    answers = write_jsonl("answers.jsonl", [{"task_id": f"t{n}", "completion": f"x = {n}"} for n in range(3)])
+    cli(*COLLECT, "--samples", answers)
+    write_jsonl("tasks.jsonl", [TASKS[0], TASKS[1] | {"tests": "assert x == 10"}, TASKS[2]])
+    cli(*COLLECT, "--samples", answers, "--limit", 2)
+    assert [row["task_id"] for row in read_jsonl("rows.jsonl")] == ["t0", "t2"]
+
+
 def test_prompts_without_tests_need_keep_all(cli):
     chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "An old answer."}]
     write_jsonl("tasks.jsonl", [{"instruction": "Sing.", "system": "Loudly."}, {"messages": chat}, TASKS[0]])
@@ -83,7 +120,7 @@ def test_a_model_that_passes_nothing_writes_nothing(cli, tiny_model):
     [
         ([], "either a MODEL"),
         (["--samples", "mine.jsonl", "--out", "mine.jsonl"], "is also an input"),
-        (["openai:big", "--out", "mine.jsonl"], "was not made by"),
+        (["openai:big", "--out", "mine.jsonl"], "did not write it"),
         (["--samples", "mine.jsonl", "--out", "rows.csv"], "JSONL"),
         (["--samples", "mine.jsonl", "-n", 4], "do not apply to --samples"),
         (["--samples", "mine.jsonl", "--keep-all", "--timeout", 1], "no effect"),

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -101,6 +102,36 @@ def test_saved_samples_are_extended_and_never_stale(tmp_path):
     assert completions(seed=1) != resumed
     save_tiny_model(model, initializer_range=0.5)
     assert completions() != resumed
+
+
+def test_saved_answers_belong_to_a_models_content_and_not_to_its_file_times(tmp_path):
+    def saved():
+        return snugfit.evaluate(model, tasks="tasks.jsonl", limit=1, max_new_tokens=2).samples
+
+    model = save_tiny_model(tmp_path / "model")
+    weights, first = Path(model, "model.safetensors"), saved()
+    weights.touch()
+    assert saved() == first
+    status = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert saved() != first
+
+
+def test_a_smaller_evaluation_keeps_a_servers_earlier_answers_and_their_score(cli):
+    with serving(lambda _: returning(0)) as server:
+        words = ["eval", "openai:m", "--tasks", "tasks.jsonl", "--base-url", server.url, "--out", "out", "--json"]
+        larger, smaller = cli(*words, "--limit", 3).json, cli(*words, "--limit", 1).json
+        assert [len(read_jsonl(result["samples"])) for result in (larger, smaller)] == [3, 1]
+        assert json.loads(Path("out/earlier/tasks.json").read_text()) == larger
+        Path("out/tasks.json").write_text("[]")
+        assert (cli(*words).code, len(server.requests)) == (2, 4)
+
+
+def test_a_task_whose_reference_fails_is_out_of_the_score():
+    tasks = [TASKS[0], TASKS[1] | {"reference": returning(7)}]
+    result = snugfit.evaluate(tasks=tasks, samples=samples("s.jsonl", [(0, 0), (1, 7)]))
+    assert (result.tasks, result.pass_at) == (1, {"1": 1.0})
 
 
 def test_a_run_is_asked_with_its_system_prompt_and_keeps_its_scores(cli, tiny_model):

@@ -12,7 +12,7 @@ from snugfit.cli.generate import MODEL_HELP, BaseUrl, System, TopP
 def collect(
     context: typer.Context,
     tasks: Annotated[str, typer.Option(metavar="FILE", help="A task file, or a Hub id with its split, as mbpp:train.")],
-    out: Annotated[str, typer.Option(metavar="FILE", help="The chat rows to write, as JSONL.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The JSONL file to add the chat rows to.")],
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
     samples: Annotated[
         str | None, typer.Option(metavar="FILE", help="Take the answers from this JSONL of task_id and completion.")
@@ -40,6 +40,8 @@ def collect(
     kept = collecting.collect(**{name: value for name, value in context.params.items() if name != "as_json"})
     dropped = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in kept.dropped.items())
     print(f"rows       {kept.rows:,} of {kept.answers:,} answers ({kept.rows / kept.answers:.1%}), in {kept.out}")
+    if kept.earlier_rows:
+        print(f"           {kept.earlier_rows:,} earlier rows are in that file too")
     print(f"tasks      {kept.tasks_with_rows:,} of {kept.tasks:,} have a row")
     print(f"dropped    {dropped or 'none'}")
     print(f"samples    {kept.samples}")

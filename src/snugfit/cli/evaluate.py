@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from snugfit.cli.arguments import JsonFlag, Result, SandboxOption, TrustRemoteCode
-from snugfit.cli.generate import MODEL_HELP, BaseUrl, MaxNewTokens, Raw, System, TopP
+from snugfit.cli.generate import MODEL_HELP, BaseUrl, Raw, System, TopP
 from snugfit.console import note, warn
 from snugfit.errors import SnugfitError
 from snugfit.evaluating.score_wording import score_lines
@@ -25,7 +25,9 @@ def evaluate(
     n: Annotated[int, typer.Option("-n", help="How many answers to sample for each task, for pass@k.")] = 1,
     temperature: Annotated[float | None, typer.Option(help="By default 0, and 0.8 when -n is above 1.")] = None,
     top_p: TopP = 1.0,
-    max_new_tokens: MaxNewTokens = 512,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens in an answer. By default 512, and more for an unfinished one.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="The random seed for sampling.")] = 0,
     system: System = None,
     raw: Raw = False,

@@ -1,22 +1,26 @@
-"""Sample a model's answers to tasks and save them, or read answers from a user's file, and grade them."""
+"""Prompt a model with tasks, or read answers from a user's file, and grade the answers."""
 
 import hashlib
 import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from snugfit.console import ProgressNotes, warn
 from snugfit.data.reasoning import REASONING_KEYS
 from snugfit.errors import InputError
 from snugfit.evaluating.scores import SampleResult
 from snugfit.files.rows import read_all_rows
-from snugfit.sampling.sampler import BatchSampler, Gap, Prompt, SamplingSettings, with_system
-from snugfit.tasks.gaps import cut_to_gap, stops_of
+from snugfit.sampling.sampler import Gap, Prompt, SamplingSettings, with_system
+from snugfit.tasks.gaps import stops_of
 from snugfit.tasks.grading import Grader
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import id_text
+
+if TYPE_CHECKING:
+    from snugfit.data.rendering import Renderer
 
 _FAULTS_NAMED = 10
 
@@ -30,6 +34,13 @@ class TaskAnswer:
     completion: str
     finish_reason: str | None = None
     reasoning: str = ""  # The reasoning that a server returned apart from the answer.
+    # An answer that is to be sampled again has the limit on tokens at which it was cut, and the one that it gets next.
+    limit: int | None = None
+    next_limit: int | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.task_id, self.sample
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,24 @@ class Prompting:
     raw: bool = False  # whether the prompt is sent as plain text, without the chat template
     has_chat_template: bool = True
     can_infill: bool = True
+    raises_limit: bool = False  # whether an unfinished answer gets more tokens than `settings` give it
+    opens_reasoning: bool = False  # whether the chat template ends a prompt with the tag that opens reasoning
+
+    def for_model(self, renderer: "Renderer | None") -> "Prompting":
+        """Return these options with the kinds of prompt that a local model supports. A server has no `renderer`."""
+        if renderer is None:
+            return self
+        chat = [{"role": "user", "content": "Hello."}]
+        asks = self.raises_limit and renderer.has_chat_template
+        return replace(
+            self,
+            has_chat_template=renderer.has_chat_template,
+            can_infill=renderer.can_infill,
+            opens_reasoning=asks and renderer.decode(renderer.prompt_ids(chat)).rstrip().endswith("<think>"),
+        )
+
+    def starts_in_reasoning(self, task: Task) -> bool:
+        return self.opens_reasoning and isinstance(self.prompt(task), list)
 
     def continues(self, task: Task) -> bool:
         """Return whether the model gets the task's unfinished code as plain text to continue.
@@ -72,51 +101,6 @@ class Prompting:
         It depends on no other answer, so an evaluation that is interrupted and resumed gives the same answers.
         """
         return int.from_bytes(hashlib.sha256(json.dumps([self.seed, task.task_id, sample]).encode()).digest()[:7])
-
-
-def sample_answers(
-    sampler: Callable[[], BatchSampler], tasks: Sequence[Task], prompting: Prompting, file: Path
-) -> Iterator[TaskAnswer]:
-    """Yield `prompting.n` answers to each task. Those that are saved in `file` come first, and the rest are sampled.
-
-    New answers are appended to `file`. `sampler` is a function that returns the model's sampler. It is called only if
-    an answer is missing, so a complete file needs no model to be loaded.
-    """
-    missing = {(task.task_id, sample): task for task in tasks for sample in range(prompting.n)}
-    for answer in _read_saved_answers(file):
-        if missing.pop((answer.task_id, answer.sample), None):
-            yield answer
-    by_stops = defaultdict(list)
-    for (_, sample), task in missing.items():
-        by_stops[prompting.stops(task)].append((task, sample))
-    for stops, wanted in sorted(by_stops.items(), key=lambda group: group[0]):
-        prompts, seeds = [prompting.prompt(task) for task, _ in wanted], [prompting.seed_of(*one) for one in wanted]
-        for index, generation in sampler().as_finished(prompts, replace(prompting.settings, stop=stops), seeds):
-            task, sample = wanted[index]
-            text = generation.text
-            if task.suffix is not None and prompting.continues(task):
-                text = cut_to_gap(text, task)
-            reason = generation.finish_reason if text == generation.text else "stop"
-            answer = TaskAnswer(task.task_id, sample, text, reason, generation.reasoning)
-            line = {key: value for key, value in asdict(answer).items() if value or key != "reasoning"}
-            with file.open("a", encoding="utf-8") as stream:
-                stream.write(json.dumps(line) + "\n")
-            yield answer
-
-
-def _read_saved_answers(file: Path) -> list[TaskAnswer]:
-    """Read the answers that an earlier evaluation saved in `file`, and cut off its last line if that is incomplete."""
-    if not file.exists():
-        return []
-    with file.open("rb+") as stream:
-        content = stream.read()
-        # If the process was killed, the last line may be incomplete.
-        whole = content[: content.rfind(b"\n") + 1]
-        stream.truncate(len(whole))
-    try:
-        return [TaskAnswer(**json.loads(line)) for line in whole.splitlines()]
-    except (ValueError, TypeError):
-        raise InputError(f"The saved samples in {file} are damaged. Delete the file to sample again.") from None
 
 
 def read_answers(file: Path, tasks: Sequence[Task]) -> list[TaskAnswer]:
@@ -167,5 +151,5 @@ def grade_all(
         for feedback in list(dict.fromkeys(fault.feedback for fault in faults))[:_FAULTS_NAMED]:
             warn(feedback)
     if cut := sum(result.finish_reason == "length" and result.status != "passed" for result in results):
-        warn(f"{prefix}{cut} of {total} answers were cut off by the token limit and did not pass.")
+        warn(f"{prefix}{cut} of {total} answers had not finished at the token limit (--max-new-tokens), and fail.")
     return results

@@ -4,7 +4,8 @@ import json
 import re
 import signal
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from snugfit.data.reasoning import split_reasoning
 from snugfit.data.row_formats import RowFormats
 from snugfit.errors import InputError, SnugfitError, os_errors_explained
 from snugfit.evaluating.answers import Prompting, TaskAnswer, grade_all, read_answers
-from snugfit.evaluating.evaluation import cache_key, cached_answers, check_options, default_folder, prompting_for
-from snugfit.files import write_text
+from snugfit.evaluating.evaluation import check_options, prompting_for
+from snugfit.evaluating.saved_answers import SavedAnswers, default_folder
+from snugfit.files import claim_output
 from snugfit.files.bad_rows import BadRowError
+from snugfit.files.writing import new_file
 from snugfit.recipe.schema import Data
 from snugfit.sampling.client import Client
 from snugfit.sampling.sampler import SamplingSettings, with_system
@@ -27,6 +30,7 @@ from snugfit.tasks.task_files import id_text, load_tasks, name_of, task_from, ta
 from snugfit.tasks.trust import SandboxChoice, Trust
 
 _MAX_NEW_TOKENS = 4096  # Reasoning is long.
+_Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Collected:
     dropped: dict[str, int]  # the other answers, counted by the reason
     out: str
     samples: str  # the file that has every answer
+    earlier_rows: int = 0  # the other rows of `out`, which earlier commands wrote
 
 
 @os_errors_explained()
@@ -63,7 +68,7 @@ def collect(
     trust_remote_code: bool = False,
     sandbox: SandboxChoice = "auto",
 ) -> Collected:
-    """Write the answers to `tasks` that pass their checks to the file `out`, as chat rows to train on.
+    """Add the answers to `tasks` that pass their checks to the file `out`, as chat rows to train on.
 
     The answers are sampled from `model`, or read from the file `samples`. The options are those of `snugfit collect`.
     """
@@ -78,61 +83,85 @@ def collect(
     check_options(prompting, limit, timeout, base_url, [model] if model else [])
     destination = Path(out).expanduser()
     _check_destination(destination, inputs=[tasks, samples])
-    every_task = _read_tasks(tasks, keep_all)
-    chosen, trust = every_task[:limit], Trust(sandbox, trust_remote_code)
-    if not keep_all:
-        check_gradable(chosen, trust)
+    trust = Trust(sandbox, trust_remote_code)
+    with interrupted_by([signal.SIGTERM]), ExitStack() as held:
+        held.enter_context(claim_output(destination, remedy="Choose another --out.", is_ours=_holds_collected_rows))
+        every_task = _read_tasks(tasks, keep_all)
+        chosen = every_task[:limit]
+        if not keep_all:
+            check_gradable(chosen, trust)
 
-    source: Iterable[TaskAnswer]
-    if model:
-        client = Client(
-            model, base_url=base_url, system=system, batch_size=batch_size, trust_remote_code=trust_remote_code
-        )
-        prompting = prompting_for(client, prompting)
-        name = f"{name_of(tasks)}-{cache_key(client, prompting, every_task)}"
-        # A server's answers are reused only until the rows are written, since the model behind its name may change.
-        file = default_folder(client, is_evaluated=True) / f"{name}.{'partial' if client.url else 'jsonl'}"
-        note(f"Sampling from {model}")
-        source, total, system = cached_answers(client, prompting, chosen, file), n * len(chosen), prompting.system
-    else:
-        file, ids = Path(str(samples)).expanduser(), {task.task_id for task in chosen}
-        source = [answer for answer in read_answers(file, every_task) if answer.task_id in ids]
-        total = len(source)
-    with interrupted_by([signal.SIGTERM]):
+        source: Iterable[TaskAnswer]
+        saved = None
+        if model:
+            client = Client(
+                model, base_url=base_url, system=system, batch_size=batch_size, trust_remote_code=trust_remote_code
+            )
+            prompting, folder = prompting_for(client, prompting), default_folder(client, is_evaluated=True)
+            saved = SavedAnswers(client, prompting, every_task, folder, name_of(tasks))
+            source, total, system = held.enter_context(saved.sampling(chosen)), n * len(chosen), prompting.system
+        else:
+            ids = {task.task_id for task in chosen}
+            given = read_answers(Path(str(samples)).expanduser(), every_task)
+            source = [answer for answer in given if answer.task_id in ids]
+            total = len(source)
         verdicts = _without_grading(source, total) if keep_all else _graded(source, total, chosen, timeout, trust)
 
-    dropped: Counter[str] = Counter()
-    rows = list(_rows(chosen, verdicts, prompting, system, dropped))
+        dropped: Counter[str] = Counter()
+        rows, wrong = _rows(chosen, verdicts, prompting, system, dropped)
+        earlier_rows = _add_rows(destination, rows, wrong)
+    file = saved.file if saved else Path(str(samples)).expanduser()
     result = {"answers": total, "tasks": len(chosen), "tasks_with_rows": len({row["task_id"] for row in rows})}
-    if rows:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        write_text(destination, "".join(json.dumps(row) + "\n" for row in rows))
-    if model:
-        file = file.replace(file.with_suffix(".jsonl"))
     if not rows:
         reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.most_common())
         raise SnugfitError(
-            f"None of the {total} answers can be kept ({reasons}), so {out} is not written. They are in {file}. "
+            f"None of the {total} answers can be kept ({reasons}), so {out} gets no new row. They are in {file}. "
             "Raise -n or --max-new-tokens, or sample a stronger model.",
             result | {"rows": 0, "dropped": dict(dropped)},
         )
-    return Collected(len(rows), **result, dropped=dict(dropped), out=str(destination), samples=str(file))
+    return Collected(
+        len(rows), **result, dropped=dict(dropped), out=str(destination), samples=str(file), earlier_rows=earlier_rows
+    )
 
 
 def _check_destination(out: Path, inputs: Sequence[str | None]) -> None:
-    """Raise an `InputError` unless `out` names a JSONL file that is new, empty, or written by `snugfit collect`.
-
-    It must not be one of the command's `inputs` either.
-    """
+    """Raise an `InputError` unless `out` names a JSONL file that is not one of the command's `inputs`."""
     if out.is_dir() or out.suffix != ".jsonl":
         raise InputError(f"{out} is not the name of a JSONL file. Give --out one such as rows.jsonl.")
-    if out.is_file() and out.stat().st_size:
-        with out.open("rb") as file:
-            is_ours = re.match(rb'{"task_id": ".*?", "sample": \d+, "messages": ', file.readline(2**16))
-        is_input = out.resolve() in [Path(name).expanduser().resolve() for name in inputs if name]
-        if is_input or not is_ours:
-            why = "is also an input" if is_input else "exists, and was not made by `snugfit collect`"
-            raise InputError(f"{out} {why}, so it is left alone. Choose another --out.")
+    if out.resolve() in [Path(name).expanduser().resolve() for name in inputs if name]:
+        raise InputError(f"{out} is also an input, so it is left alone. Choose another --out.")
+
+
+def _holds_collected_rows(out: Path) -> bool:
+    with out.open("rb") as file:
+        return bool(re.match(rb'{"task_id": ".*?", "sample": \d+, "messages": ', file.readline(2**16)))
+
+
+def _add_rows(out: Path, rows: list[_Row], wrong: list[_Row]) -> int:
+    """Add the `rows` that it lacks to the file `out`, and return how many other rows it has.
+
+    Its lines stay as they are, except for any that hold one of the answers `wrong`, which have just failed their tests.
+    """
+    lines = [(_chat_in(line), line) for line in out.read_bytes().splitlines()] if out.exists() else []
+    passing = {_chat_in(line := json.dumps(row).encode()): line for row in rows}
+    failing = {_chat_in(json.dumps(row).encode()) for row in wrong} - passing.keys()
+    kept = [(chat, line) for chat, line in lines if chat not in failing]
+    if len(kept) < len(lines):
+        note(f"{len(lines) - len(kept)} rows of {out} hold answers that now fail their tests, and are removed.")
+    known = {chat for chat, _ in kept}
+    content = [line for _, line in kept] + [line for chat, line in passing.items() if chat not in known]
+    if content != [line for _, line in lines]:
+        with new_file(out) as partial:
+            partial.write_bytes(b"".join(line + b"\n" for line in content))
+    return sum(chat not in passing for chat, line in kept if line.strip())
+
+
+def _chat_in(line: bytes) -> bytes:
+    """Return what makes a line of collected rows the same as another: its task and its messages."""
+    with suppress(ValueError, LookupError, TypeError):
+        row = json.loads(line)
+        return json.dumps([row["task_id"], row["messages"]], sort_keys=True).encode()
+    return line
 
 
 def _read_tasks(source: str, keep_all: bool) -> list[Task]:
@@ -181,7 +210,7 @@ def _graded(
     """Grade the answers as they arrive, and pair each with its verdict's status, such as "passed" or "failed"."""
     seen: dict[tuple[str, int], TaskAnswer] = {}
     with Grader(timeout, trust) as grader:
-        results = grade_all(grader, tasks, (seen.setdefault((one.task_id, one.sample), one) for one in answers), total)
+        results = grade_all(grader, tasks, (seen.setdefault(one.key, one) for one in answers), total)
     return [(seen[result.task_id, result.sample], result.status) for result in results]
 
 
@@ -199,13 +228,14 @@ def _rows(
     prompting: Prompting,
     system: str | None,
     dropped: Counter[str],
-) -> Iterator[dict[str, Any]]:
+) -> tuple[list[_Row], list[_Row]]:
     """Turn the answers that passed into chat rows to train on, in the order of the tasks.
 
     `verdicts` pairs each answer with its status. Answers that failed, were cut off, are empty or are duplicates are
-    counted in `dropped`, by reason.
+    counted in `dropped`, by reason. The second list has the rows of those that gave a wrong result.
     """
     places, seen = {task.task_id: place for place, task in enumerate(tasks)}, set()
+    rows, wrong = [], []
     for answer, status in sorted(verdicts, key=lambda pair: (places[pair[0].task_id], pair[0].sample)):
         task = tasks[places[answer.task_id]]
         reasoning, content = split_reasoning(answer.completion, is_open=True) or ("", answer.completion)
@@ -219,15 +249,16 @@ def _rows(
             "empty": not content.strip(),
             "repeated": (task.task_id, reasoning, content) in seen,
         }
+        turn = {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
+        messages = [*with_system(task.messages, system), turn]
+        row = {"task_id": task.task_id, "sample": answer.sample, "messages": messages}
         if fault := next(filter(faults.get, faults), None):
             dropped[fault] += 1
-            continue
-        seen.add((task.task_id, reasoning, content))
-        turn = {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
-        yield {
-            "task_id": task.task_id,
-            "sample": answer.sample,
-            "messages": [*with_system(task.messages, system), turn],
-        }
+            if fault == "failed":
+                wrong.append(row)
+        else:
+            seen.add((task.task_id, reasoning, content))
+            rows.append(row)
     if dropped["cut_off"]:
         warn(f"{dropped['cut_off']} answers were cut off, and are not kept. Raise --max-new-tokens to get them whole.")
+    return rows, wrong

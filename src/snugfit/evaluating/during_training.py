@@ -5,7 +5,9 @@ from pathlib import Path
 
 from snugfit.data.rendering import Renderer
 from snugfit.errors import InputError
-from snugfit.evaluating.answers import Prompting, grade_all, sample_answers
+from snugfit.tasks.answer_limit import FIRST_LIMIT
+from snugfit.evaluating.answer_sampling import cut_answers_file, sample_answers
+from snugfit.evaluating.answers import Prompting, grade_all
 from snugfit.evaluating.scores import pass_rates, tallies_of
 from snugfit.recipe import Recipe
 from snugfit.recipe.schema import Eval
@@ -50,7 +52,8 @@ def score_model(
     for name, tasks in _tasks_by_name(settings).items():
         samples_folder.mkdir(parents=True, exist_ok=True)
         file = samples_folder / f"{name}-step-{step}.jsonl"
-        file.unlink(missing_ok=True)  # An earlier attempt at this step may have had other weights.
+        for stale in (file, cut_answers_file(file)):  # An earlier attempt at this step may have had other weights.
+            stale.unlink(missing_ok=True)
         with Grader(trust=trust) as grader:
             results = grade_all(grader, tasks, sample_answers(lambda: sampler, tasks, prompting, file), len(tasks))
         # When nothing could be graded there is a warning and no score, which is no reason to end the training.
@@ -65,10 +68,9 @@ def task_prompts(renderer: Renderer, settings: Eval, system: str | None) -> list
 
 
 def _prompting(renderer: Renderer, settings: Eval, system: str | None) -> Prompting:
-    greedy = SamplingSettings(settings.max_new_tokens)
-    return Prompting(
-        greedy, system=system, has_chat_template=renderer.has_chat_template, can_infill=renderer.can_infill
-    )
+    limit = settings.max_new_tokens
+    greedy = SamplingSettings(limit if isinstance(limit, int) else FIRST_LIMIT)
+    return Prompting(greedy, system=system, raises_limit=not isinstance(limit, int)).for_model(renderer)
 
 
 @lru_cache(maxsize=1)

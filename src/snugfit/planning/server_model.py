@@ -5,6 +5,7 @@ import math
 from transformers import PreTrainedConfig
 
 from snugfit.errors import InputError
+from snugfit.tasks.answer_limit import reserved_tokens
 from snugfit.model.dimensions import context_length
 from snugfit.model.precision import DTYPES
 from snugfit.objectives.hints import WORDING_TOKENS
@@ -37,7 +38,7 @@ class ServerModel:
         splits = [rows.lengths for rows in (workload.train, workload.validation) if rows]
         longest = max(int(lengths.max(initial=0)) for lengths in splits)
         # The tasks are not read here. The server is made longer when it starts, if one of them needs that.
-        lengths = [longest + recipe.eval.max_new_tokens] * bool(recipe.eval.tasks)
+        lengths = [longest + reserved_tokens(recipe.eval.max_new_tokens)] * bool(recipe.eval.tasks)
         lengths += [longest_sequence(recipe, longest, model.config)] * recipe.objective.samples
         self._length = min(max(lengths), context_length(model.config) or max(lengths))
 

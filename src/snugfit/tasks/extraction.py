@@ -123,6 +123,11 @@ def without_reasoning(answer: str) -> str:
     return _THINKING.sub("", _BEFORE_FINAL_CHANNEL.sub("", answer))
 
 
+def is_unfinished_reasoning(answer: str) -> bool:
+    """Return whether an answer opens its reasoning with a tag, and ends before closing it."""
+    return without_reasoning(answer).lstrip().startswith(_THINKING_STARTS)
+
+
 def _without_markup(answer: str) -> str:
     """Return a model's answer without its reasoning, and cut off at the first end-of-text token, such as `</s>`."""
     text = _BEFORE_FINAL_CHANNEL.sub("", answer.replace("\r\n", "\n"))

@@ -11,6 +11,7 @@ from pathlib import Path
 from snugfit.console import note, warn
 from snugfit.data.preparing import Prepared
 from snugfit.errors import InputError, SnugfitError
+from snugfit.tasks.answer_limit import reserved_tokens
 from snugfit.evaluating.during_training import task_prompts
 from snugfit.exporting.tuned_folder import write_tuned_model
 from snugfit.files.writing import follow_umask, remove_folder
@@ -140,7 +141,7 @@ class RunServer:
         lengths = [len(self._prompt) + PROBE_TOKENS + 1]
         lengths += [longest_sequence(recipe, longest_row(self._data), self._config)] * recipe.objective.samples
         prompts = task_prompts(renderer, recipe.eval, recipe.data.system)
-        lengths += [len(ids_of(prompt, renderer)) + recipe.eval.max_new_tokens for prompt in prompts]
+        lengths += [len(ids_of(prompt, renderer)) + reserved_tokens(recipe.eval.max_new_tokens) for prompt in prompts]
         return min(max(lengths), self.sampler.context or max(lengths))
 
     def _start(self, held: ExitStack, length: int) -> str:
