@@ -10,10 +10,10 @@ from tiny import read_jsonl
 
 import snugfit
 from snugfit.data.rendering import load_renderer
-from snugfit.tasks.answer_limit import CutAnswer
 from snugfit.evaluating.answers import Prompting
 from snugfit.sampling import connection
 from snugfit.sampling.sampler import SamplingSettings
+from snugfit.tasks.answer_limit import CutAnswer
 from snugfit.tasks.task_files import task_from
 
 CODE = "```python\nx = 1\n```"

@@ -10,10 +10,10 @@ from exporting.tuned import edit_json, logits, read_json, save_adapter, save_run
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from tiny import CHATML, FAMILIES, SMOL, save_tiny_model, tiny_tokenizer, write_jsonl
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 import snugfit
-from snugfit.exporting import config_files, merging, verifying
+from snugfit.exporting import config_files, merging
 from snugfit.model.weights import lazy_tensors
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}

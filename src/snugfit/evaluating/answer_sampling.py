@@ -8,10 +8,10 @@ from pathlib import Path
 
 from snugfit.console import note
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.tasks.answer_limit import CutAnswer
 from snugfit.evaluating.answers import Prompting, TaskAnswer
 from snugfit.sampling.connection import RefusedError
 from snugfit.sampling.sampler import BatchSampler
+from snugfit.tasks.answer_limit import CutAnswer
 from snugfit.tasks.gaps import cut_to_gap
 from snugfit.tasks.task import Task
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from snugfit.data.rendering import Renderer
 from snugfit.errors import InputError
-from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.evaluating.answer_sampling import cut_answers_file, sample_answers
 from snugfit.evaluating.answers import Prompting, grade_all
 from snugfit.evaluating.scores import pass_rates, tallies_of
 from snugfit.recipe import Recipe
 from snugfit.recipe.schema import Eval
 from snugfit.sampling.sampler import BatchSampler, Prompt, SamplingSettings
+from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.sandbox import Sandbox
 from snugfit.tasks.task import Task

@@ -12,7 +12,6 @@ from typing import Any
 
 from snugfit.console import note
 from snugfit.errors import InputError, os_errors_explained
-from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.evaluating.answers import Prompting, TaskAnswer, grade_all, read_answers
 from snugfit.evaluating.saved_answers import SavedAnswers, default_folder
 from snugfit.evaluating.scores import Evaluation, compare, fast_p, interval, mean_similarity, pass_rates, tallies_of
@@ -23,6 +22,7 @@ from snugfit.runs.locating import base_of, check_base
 from snugfit.sampling.client import Client, is_served
 from snugfit.sampling.sampler import SamplingSettings
 from snugfit.signals import interrupted_by
+from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of

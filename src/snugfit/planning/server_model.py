@@ -5,7 +5,6 @@ import math
 from transformers import PreTrainedConfig
 
 from snugfit.errors import InputError
-from snugfit.tasks.answer_limit import reserved_tokens
 from snugfit.model.dimensions import context_length
 from snugfit.model.precision import DTYPES
 from snugfit.objectives.hints import WORDING_TOKENS
@@ -15,6 +14,7 @@ from snugfit.planning.plans import MOST_OF_A_CARD, ServerPlan
 from snugfit.planning.workload import Workload
 from snugfit.recipe import Recipe
 from snugfit.step.settings import Settings
+from snugfit.tasks.answer_limit import reserved_tokens
 
 # What vLLM takes on a card besides a CUDA context, weights and cache: its activations, logits and CUDA graphs. A part
 # of that stays while it sleeps. These are assumptions, as is the host memory of its processes.

@@ -97,14 +97,6 @@ def _with_full_paths(row: Fields, folder: Path) -> Fields:
     return resolved
 
 
-def files_beside(file: Path) -> list[Path]:
-    """Return the other files that a task file needs: its tasks' repositories, and the user's `check` functions."""
-    rows = [row for _, row in task_rows(str(file))]
-    folders = {Path(row["repository"]) for row in rows if isinstance(row.get("repository"), str)}
-    functions = {Path(row["check"].rpartition(":")[0]) for row in rows if ".py:" in str(row.get("check"))}
-    return sorted({*functions, *(path for folder in folders for path in folder.rglob("*") if path.is_file())})
-
-
 def _hub_rows(name: str) -> list[tuple[str, Fields]]:
     rows = load_hub_split(name, "test", lambda splits: splits[0] if len(splits) == 1 else "test")
     placed = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]

@@ -11,7 +11,6 @@ from pathlib import Path
 from snugfit.console import note, warn
 from snugfit.data.preparing import Prepared
 from snugfit.errors import InputError, SnugfitError
-from snugfit.tasks.answer_limit import reserved_tokens
 from snugfit.evaluating.during_training import task_prompts
 from snugfit.exporting.tuned_folder import write_tuned_model
 from snugfit.files.writing import follow_umask, remove_folder
@@ -26,6 +25,7 @@ from snugfit.sampling.connection import RefusedError, ServerLostError
 from snugfit.sampling.sampler import ids_of
 from snugfit.sampling.vllm_client import SERVER_SETUP, ServedWeights, VllmClient, VllmSampler
 from snugfit.sampling.vllm_process import StartError, running_server
+from snugfit.tasks.answer_limit import reserved_tokens
 from snugfit.training.guarding import InterruptedStepError, PassGuard
 from snugfit.training.progress import Progress
 from snugfit.training.server_options import server_arguments, server_variables
