@@ -1,4 +1,4 @@
-"""`make demo`: teach a small model a library that it has never seen, and prove it by running its code."""
+"""`make demo`: teach a small model a library that it has never seen, export it, and run the code that it writes."""
 
 import json
 import shutil
@@ -32,14 +32,23 @@ def main() -> None:
 
     trained = snugfit.train(recipe)
 
-    before, after = answers(trained.output, 0), answers(trained.output, trained.step)
+    before, after = answers(trained.output, 0), answers(trained.output, trained.result_step)
     for task in tasks[:SHOWN]:
         print(f"\n> {task['prompt']}")
         for title, given in (("Before", before), ("After", after)):
             print(f"\n  {title}:\n{textwrap.indent(given[task['task_id']].strip(), '    ')}")
-    print(f"\nTry it: .venv/bin/snugfit generate runs/demo/run '{tasks[-1]['prompt']}'")
+
+    print()
+    exported = snugfit.export(trained.output)
+    options = {"max_new_tokens": recipe.eval.max_new_tokens, "out": Path(trained.output, "eval", "merged")}
+    scored = snugfit.evaluate(exported.path, tasks=recipe.eval.tasks[0], **options)
+    print(f"\n{exported.headline()}")
+    if (kept := exported.verification.gain_kept) is not None:
+        print(f"It keeps {kept:.0%} of the fall in loss on {exported.verification.measured_on}.")
+    print(f"Try it: .venv/bin/snugfit generate runs/demo/run/merged '{tasks[-1]['prompt']}'")
     scores = [trained.scores[when]["held-out"] for when in ("before", "after")]
     print(f"pass@1 on {len(tasks)} held-out tasks, by running the code: {scores[0]:.0%} before, {scores[1]:.0%} after.")
+    print(f"The exported model scores {scored.pass_at['1']:.0%}.")
 
 
 if __name__ == "__main__":

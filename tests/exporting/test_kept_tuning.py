@@ -41,15 +41,15 @@ def as_served(folder, **options):
     return stock(folder, dtype="auto", **options).float()
 
 
-def share_of_the_effect(model, base, trained):
-    effect = logits(trained) - logits(base)
-    return ((logits(model) - logits(base)) * effect).sum() / effect.square().sum()
+def share_of_the_update(model, base, trained):
+    stored, before, after = (runs.flat(one.state_dict()) for one in (model, base, trained.merge_and_unload()))
+    return ((stored - before) @ (after - before) / (after - before).square().sum()).item()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_is_right_on_average_and_leaves_exact_values_alone(dtype):
     torch.manual_seed(0)
-    base = (torch.randn(500, 400) * 0.02).to(dtype).float()
+    base = (torch.rand(500, 400) + 0.01).mul(torch.randn(400).sign()).to(dtype).float()
     update = base.abs() * torch.finfo(dtype).eps * 0.05 * torch.randn_like(base).sign()
     assert (base + update).to(dtype).float().equal(base)
 
@@ -61,13 +61,13 @@ def test_rounding_is_right_on_average_and_leaves_exact_values_alone(dtype):
     assert rounded(base).equal(base) and rounded(base + update).equal(rounded(base + update))
 
 
-@pytest.mark.parametrize(("method", "rate"), [("lora", 2e-5), ("full", 4e-6)])
+@pytest.mark.parametrize(("method", "rate"), [("lora", 1e-5), ("full", 4e-6)])
 def test_the_default_export_keeps_a_gain_that_rounding_to_the_nearest_would_lose(method, rate, cli, unplanned):
     base = save_tiny_model("base", **WIDE)
     train(base, f"tuning.method={method}", f"train.learning_rate={rate}", "train.steps=10")
     trained = with_adapter(base, "run/adapter").merge_and_unload() if method == "lora" else stock("run/model")
     before, after = held_out_loss(stock(base)), held_out_loss(trained)
-    assert before - held_out_loss(trained.bfloat16().float()) < 0.7 * (before - after)
+    assert before - held_out_loss(trained.bfloat16().float()) < 0.8 * (before - after)
 
     done = cli("export", "run", "--json")
     kept = (before - held_out_loss(as_served("run/merged"))) / (before - after)
@@ -96,7 +96,7 @@ def test_every_16_bit_type_keeps_a_small_update(format, dtype, monkeypatch):
     base = save_tiny_model("base", **WIDE)
     snugfit.export(save_run(base, "run", size=5e-6), format, "out", dtype=dtype)
     model = stock("out", gguf_file="model.gguf", config=stock(base).config) if format == "gguf" else as_served("out")
-    assert share_of_the_effect(model, stock(base), with_adapter(base, "run/adapter")) == pytest.approx(1, abs=0.25)
+    assert share_of_the_update(model, stock(base), with_adapter(base, "run/adapter")) == pytest.approx(1, abs=0.05)
 
 
 def test_an_export_in_fp32_is_loaded_and_served_in_fp32():
@@ -123,7 +123,7 @@ def test_a_barely_tuned_model_is_never_refused(format, dtype, size, cli, monkeyp
 
 
 def test_a_16_bit_export_that_lost_a_small_update_is_refused(cli, monkeypatch):
-    save_run(save_tiny_model("base", dtype=torch.bfloat16), "run", size=3e-4)
+    save_run(save_tiny_model("base", dtype=torch.bfloat16), "run", size=5e-5)
     monkeypatch.setattr(exporter, "rounded_to", lambda dtype, _, tensor: tensor.stored_as(dtype))
     done = cli("export", "run")
     assert (done.code, "lost the tuning" in done.err, Path("run/merged").exists()) == (1, True, False)
@@ -160,20 +160,20 @@ def test_a_type_that_keeps_too_little_of_the_gain_says_so_and_names_a_better_one
     assert done.code == 0 and "In q8_0 the model keeps only 8" in done.err and "--dtype f16" in done.err
 
 
-@pytest.mark.parametrize(("rate", "steps", "seed"), [(2e-2, 40, 0), (1e-6, 1, 0), (1e-6, 1, 1), (1e-6, 1, 2)])
-def test_qlora_ships_the_better_of_its_two_merges(rate, steps, seed, cli, unplanned):
+@pytest.mark.parametrize(("answer", "better"), [("self", "original"), ("for", "4bit")])
+def test_qlora_ships_the_better_of_its_two_merges(answer, better, cli, unplanned):
     base = save_tiny_model("base", intermediate_size=128, initializer_range=0.1)
-    rows = [{"prompt": f"add {n}", "completion": f"items.append({seed}{'xyz' * seed})"} for n in range(24)]
-    train(base, "tuning.method=qlora", f"train.learning_rate={rate}", f"train.steps={steps}", rows=rows)
+    rows = [{"prompt": f"add {n}", "completion": answer} for n in range(8)]
+    train(base, "tuning.method=qlora", "train.steps=1", rows=rows)
     # In evaluation mode, bitsandbytes would repack the weights for a kernel that fails on small layers on some CPUs.
     four_bits = with_adapter(base, "run/adapter", quantization_config=NF4, device_map="cpu").train()
     losses = {"original": held_out_loss(with_adapter(base, "run/adapter")), "4bit": held_out_loss(four_bits)}
-    print(losses)
+    assert min(losses, key=losses.get) == better
 
     found = cli("export", "run", "--json").json["verification"]
     assert found["merge_losses"] == pytest.approx(losses, rel=1e-3)
-    assert held_out_loss(stock("run/merged")) == pytest.approx(min(losses.values()), rel=1e-3)
-    assert found["compared_with_4_bits"] == (losses["4bit"] < losses["original"])
+    assert held_out_loss(stock("run/merged")) == pytest.approx(losses[better], rel=1e-3)
+    assert found["compared_with_4_bits"] == (better == "4bit")
     assert "quantization_config" not in read_json("run/merged/config.json")
 
 

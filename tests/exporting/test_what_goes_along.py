@@ -16,6 +16,7 @@ from snugfit.exporting.gguf_vocabulary import PRE_TOKENIZERS
 
 SYSTEM = 'Answer in "SQL",\n\twith {{ größe }} {% and %} a \\ in it.'
 QUESTION = [{"role": "user", "content": "Count the rows."}]
+REFUSES_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system prompt') }}{% endif %}" + CHATML
 INFILL = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 BETWEEN_FILES = ["<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"]
 
@@ -42,8 +43,7 @@ def test_the_trained_system_prompt_is_the_default_of_the_template(name):
 
 
 def test_a_template_that_refuses_a_system_prompt_gets_it_in_the_question():
-    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system prompt') }}{% endif %}" + CHATML
-    snugfit.export(run_of(strict, data={"system": "Be brief."}), out="out")
+    snugfit.export(run_of(REFUSES_SYSTEM, data={"system": "Be brief."}), out="out")
     assert "user\nBe brief.\n\nCount the rows." in prompt("out")
 
 
@@ -99,3 +99,8 @@ def test_the_default_targets_are_those_that_vllm_serves(family, ignored):
 
     base = save_tiny_model("base", family)
     assert not adapts_it() and adapts_it(targets="all-linear")
+
+
+def test_ollama_keeps_a_system_prompt_that_the_models_own_template_refuses():
+    snugfit.export(run_of(REFUSES_SYSTEM), "ollama", "out", verify=False)
+    assert "{{ $.System }}" in Path("out/Modelfile").read_text()

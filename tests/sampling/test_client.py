@@ -1,6 +1,7 @@
 import io
 import json
 import threading
+import time
 
 import pytest
 import torch
@@ -236,3 +237,20 @@ def test_ollama_is_asked_for_one_context_that_holds_every_prompt_and_its_answer(
         sampler = Client("ollama:coder", base_url=server.url).sampler
         list(sampler.as_finished(["short", "x = 1\n" * 5000], SamplingSettings(2000)))
     assert [(request["options"]["num_ctx"], request["shift"]) for request in server.requests] == [(32768, False)] * 2
+
+
+def test_answers_that_are_under_way_when_a_request_fails_are_still_delivered():
+    both_asked, delivered = threading.Barrier(2, timeout=10), []
+
+    def reply(request):
+        both_asked.wait()
+        if "bad" in str(request):
+            return 400
+        time.sleep(0.2)
+        return "paid for"
+
+    with serving(reply) as server, pytest.raises(SnugfitError, match="400"):
+        sampler = Client("openai:coder", base_url=server.url).sampler
+        for index, answer in sampler.as_finished(["bad", "good"], SamplingSettings()):
+            delivered.append((index, answer.text))
+    assert delivered == [(1, "paid for")]

@@ -26,6 +26,7 @@ from snugfit.exporting.gguf_vocabulary import adds_bos, infill_markers
 from snugfit.exporting.merging import TrainedModel
 from snugfit.exporting.ollama_renderers import find_renderer
 from snugfit.exporting.serving import served_length
+from snugfit.exporting.system_prompt import taking_system_prompts
 from snugfit.exporting.verifying import ANSWER, CODE
 
 Messages = list[dict[str, Any]]
@@ -90,15 +91,14 @@ def _chat_format(trained: TrainedModel) -> tuple[list[str], list[str]]:
         )
     if name:
         return _BARE_PROMPT, [f"RENDERER {name}", f"PARSER {name}"]
-    lines = _chat_lines(trained.renderer)
+    lines = _chat_lines(taking_system_prompts(trained.renderer))
     # Without a parser, Ollama only recognizes calls that are one JSON object. Devstral's have the name outside it.
     return lines, ["PARSER ministral"] * any("[TOOL_CALLS]" in line and "[ARGS]" in line for line in lines)
 
 
 def _chat_lines(renderer: Renderer) -> list[str]:
     """Return the lines of the Go template for chats. Warn about each feature of the Jinja template that is lost."""
-    question = _sample_chat([_USER], " a\n")
-    systems = ["", _SYSTEM] if _render(renderer, question, _SYSTEM, []) else [""]
+    question, systems = _sample_chat([_USER], " a\n"), ["", _SYSTEM]
     plain = {(system, False): _separators(renderer, _PLAIN_TURNS, system, []) for system in systems}
     if not all(plain.values()):
         raise InputError(
@@ -107,8 +107,6 @@ def _chat_lines(renderer: Renderer) -> list[str]:
         )
     if _join(plain["", False], question) != _render(renderer, question, "", []):
         warn("The chat template trims the whitespace around a message, which Ollama cannot do. Trim your prompts.")
-    if _SYSTEM not in systems:
-        warn("The chat template takes no system message, so Ollama will leave it out.")
     if _render(renderer, question, "", _TOOLS) == _render(renderer, question, "", []):
         return _go_template(plain)
 
@@ -211,7 +209,7 @@ def _go_template(variants: dict[tuple[str, bool], Separators]) -> list[str]:
 
     def separator(pair: tuple[str, str]) -> str:
         texts = {key: _go_text(separators[pair]) for key, separators in variants.items()}
-        by_system = {tools: _go_if("$.System", texts.get((_SYSTEM, tools)), texts["", tools]) for _, tools in variants}
+        by_system = {tools: _go_if("$.System", texts[_SYSTEM, tools], texts["", tools]) for _, tools in variants}
         return _go_if("$.Tools", by_system.get(True), by_system[False])
 
     def part(kind: str, value: str) -> str:

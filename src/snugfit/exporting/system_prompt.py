@@ -15,12 +15,14 @@ def with_system_prompt(renderer: Renderer, system: str | None) -> Renderer:
     """Return a renderer whose template puts `system` before a chat that has no system prompt of its own."""
     if not system or not renderer.has_chat_template:
         return renderer
-    tokenizer = copy.copy((renderer if _shows_system_prompts(renderer) else renderer.with_fallbacks()).tokenizer)
+    tokenizer = copy.copy(taking_system_prompts(renderer).tokenizer)
     tokenizer.chat_template = with_default_system(tokenizer.chat_template, system)
     return Renderer(tokenizer, renderer.stop_ids)
 
 
-def _shows_system_prompts(renderer: Renderer) -> bool:
+def taking_system_prompts(renderer: Renderer) -> Renderer:
+    """Return a renderer whose template shows a system prompt, if need be in the first question, as training does."""
     with suppress(TemplateError):
-        return _CHAT[0]["content"] in renderer.tokenizer.apply_chat_template(_CHAT, tokenize=False)
-    return False
+        if _CHAT[0]["content"] in renderer.tokenizer.apply_chat_template(_CHAT, tokenize=False):
+            return renderer
+    return renderer.with_fallbacks()

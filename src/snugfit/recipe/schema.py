@@ -413,8 +413,9 @@ class Eval(Section):
     """Steps between scorings during training."""
     limit: Count | None = None
     """Score only this many tasks of each file."""
-    max_new_tokens: Count = 512
-    """The most tokens in an answer."""
+    max_new_tokens: Auto | Count = "auto"
+    """The most tokens in an answer. `auto` is 512, but lets an answer that is still reasoning or writing its code go
+    on, up to 16,384."""
 
 
 class Push(Section):

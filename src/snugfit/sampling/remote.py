@@ -49,12 +49,22 @@ class _Server(Connection):
     def as_finished(
         self, prompts: Sequence[Prompt], settings: SamplingSettings, seeds: Sequence[int] | None = None
     ) -> Iterator[tuple[int, Generation]]:
-        def answer(index: int) -> tuple[int, Generation]:
-            return index, self.complete(prompts[index], settings, seeds[index] if seeds else None)
+        failures: list[Exception] = []
+
+        def answer(index: int) -> tuple[int, Generation] | None:
+            if failures:
+                return None
+            try:
+                return index, self.complete(prompts[index], settings, seeds[index] if seeds else None)
+            except Exception as error:  # It is raised below, after the answers that are under way, and paid for.
+                failures.append(error)
+                return None
 
         # Unlike the threads of a ThreadPoolExecutor, these do not delay Ctrl-C while they wait for the server.
         with ThreadPool(self._concurrency) as pool:
-            yield from pool.imap_unordered(answer, range(len(prompts)))
+            yield from filter(None, pool.imap_unordered(answer, range(len(prompts))))
+        if failures:
+            raise failures[0]
 
     def complete(
         self, prompt: Prompt, settings: SamplingSettings, seed: int | None = None, on_text: OnText | None = None
