@@ -119,8 +119,6 @@ def test_a_student_gains_pass_at_1_by_distill_and_by_collect(tiny_model, teacher
         "objective.teacher=teacher",
         "objective.max_new_tokens=6",
         "objective.group_size=4",
-        # This student hardly ever samples five of the six answers, so the reverse KL finds them only by luck.
-        "objective.divergence=forward_kl",
     )
     train("student/model", *learn, *distill, rows=tasks, output="distilled")
     assert cli("collect", "teacher", "--tasks", file, "--out", "kept.jsonl", "--max-new-tokens", 6).code == 0

@@ -14,7 +14,7 @@ from snugfit.console import warn
 from snugfit.data.sample import Row, Sample
 from snugfit.data.store import Split
 from snugfit.model.head import Head, Loss, log_softmax
-from snugfit.model.packing import Pack, make_packs
+from snugfit.model.packing import Pack
 from snugfit.model.weight_copies import MovingAverage, replaced
 from snugfit.objectives import hints, responses
 from snugfit.objectives.losses import divergence, importance_weights
@@ -69,14 +69,9 @@ class Distillation(Objective):
         which are needed to turn those states into logits. A pass has at most `budget` tokens.
         """
         teachers = [one.teacher for one in members if one.teacher]
-        found: dict[Sample, Tensor] = {}
         with self.teacher.applied(), self.policy.lockstep.uneven_passes():
             head = [self.policy.lockstep.kept(weight) for weight in self.policy.trainable_in_head()]
-            for pack in make_packs(teachers, budget, share_prefixes=True):
-                features = self.policy.measure(pack, lambda head: head.features)[self.policy.tensor(pack.slots)]
-                lengths = [sample.supervised_tokens for sample in pack.samples]
-                found |= dict(zip(pack.samples, features.split(lengths), strict=True))
-        return torch.cat([found[teacher] for teacher in teachers]), head
+            return responses.features_of(self.policy, teachers, budget), head
 
 
 class Sdpo(Distillation):

@@ -1,6 +1,6 @@
 """On-policy distillation: the student samples responses, and another model scores each of their tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -17,13 +17,19 @@ from snugfit.objectives import responses
 from snugfit.objectives.losses import divergence, importance_weights, sampled_reverse_kl
 from snugfit.objectives.objective import Batch, Objective
 from snugfit.objectives.responses import DISAGREEMENT, after_prompt, attempt
-from snugfit.objectives.teachers import ServedTeacher
-from snugfit.recipe import schema
+from snugfit.objectives.teacher_format import TeacherFormat
+from snugfit.objectives.teachers import ServedTeacher, teacher_format
+from snugfit.recipe import Recipe, schema
 from snugfit.sampling.rollouts import Rollouts
 
 
 class Distill(Objective):
     mean_names = (DISAGREEMENT,)
+
+    def __init__(self, policy: Policy, recipe: Recipe) -> None:
+        super().__init__(policy, recipe)
+        self._recipe = recipe
+        self._format: TeacherFormat | None = None  # Only a process that collects responses needs it.
 
     @classmethod
     def largest_samples(cls, row: Row, settings: schema.ObjectiveKeys) -> Sequence[Sample]:
@@ -34,14 +40,16 @@ class Distill(Objective):
     def collect(self, split: Split, rows: Sequence[int], rollouts: Rollouts | None) -> Batch:
         assert rollouts
         groups = rollouts.graded(split, rows)
-        sampled = [response for group in groups for response in group]
-        scores = [None] * len(sampled)
+        form = self._format = self._format or teacher_format(self._recipe, rollouts.renderer)
+        has_tools, samples, rewritten = bool(self.settings.tools), [], []
+        for index, group in zip(rows, groups, strict=True):
+            prompt = form.prompt(group[0].prompt, split.question(index), has_tools)
+            rewritten += [form.sample(prompt, response) for response in group]
+            samples += [attempt(after_prompt(response.prompt, response), response, 1.0) for response in group]
+        samples = [replace(one, rewritten=read, ends=form.ends) for one, read in zip(samples, rewritten, strict=True)]
         if self.settings.teacher_url:
-            scores = rollouts.spread(partial(self._served.score, rollouts.while_waiting), sampled)
-        samples = [
-            replace(attempt(after_prompt(response.prompt, response), response, 1.0), teacher_log_probs=scored)
-            for response, scored in zip(sampled, scores, strict=True)
-        ]
+            scores = rollouts.spread(partial(self._served.score, rollouts.while_waiting), samples)
+            samples = [replace(one, teacher_log_probs=scored) for one, scored in zip(samples, scores, strict=True)]
         size = sum(sample.supervised_tokens for sample in samples)
         return responses.batch_of(samples, size, groups, 0, rollouts.renderer.codec)
 
@@ -65,24 +73,43 @@ class Distill(Objective):
         settings, slots = self.settings, self.policy.tensor(pack.slots)
         # Models of one family pad their embeddings to different sizes. No token has one of the further ids.
         width = min(one.core.config.get_text_config().vocab_size for one in (teacher, self.policy))
-        readable = replace(pack, input_ids=np.minimum(pack.input_ids, width - 1))
-        taught = teacher.measure(readable, lambda head: head.features)
+        ends, taught = responses.attempts_in(pack.samples)[0].ends, self._teachers_features(pack, teacher)
 
         def of_head(head: Head) -> Tensor:
             head.repeat(slots)
 
             def of_chunk(student: Tensor, chunk: slice) -> Tensor:
                 with torch.no_grad():
-                    target = log_softmax(teacher.logits(taught[slots[chunk]])[:, :width], settings.temperature)
+                    logits = teacher.logits(taught(chunk))
+                    if ends:  # The teacher's end token may be one that the student lacks.
+                        target = ends.joined(log_softmax(logits, settings.temperature), ends.of_teacher)
+                        target = target[:, :width].log_softmax(-1)
+                    else:
+                        target = log_softmax(logits[:, :width], settings.temperature)
+                    del logits
                 own = student.detach().gather(1, head.targets[chunk, None]).squeeze(1)
                 self.tally(DISAGREEMENT, (own.exp() - sampled[chunk].exp()).abs())
                 student = student if student.shape[-1] == width else student[:, :width].log_softmax(-1)
+                student = ends.joined(student, ends.of_student) if ends else student
                 losses = divergence(student, target, settings.divergence, settings.top_k)
                 return (losses * importance_weights(own, sampled[chunk])).sum()
 
             return head.sum_over_vocabulary(of_chunk, settings.temperature)
 
         return of_head
+
+    def _teachers_features(self, pack: Pack, teacher: Policy) -> Callable[[slice], Tensor]:
+        """Run the teacher, and return a function that gives its last hidden states for some of the sampled tokens."""
+        members, last_id = responses.attempts_in(pack.samples), teacher.core.config.get_text_config().vocab_size - 1
+        read = [one.rewritten or one for one in members]
+        # No state depends on a response's last token.
+        if all(np.array_equal(one.input_ids[:-1], own.input_ids[:-1]) for one, own in zip(read, members, strict=True)):
+            readable = replace(pack, input_ids=np.minimum(pack.input_ids, last_id))
+            shared, slots = teacher.measure(readable, lambda head: head.features), self.policy.tensor(pack.slots)
+            return lambda chunk: shared[slots[chunk]]
+        samples = [Sample(np.minimum(one.input_ids, last_id), one.loss_mask) for one in read]
+        features = responses.features_of(teacher, samples, budget=len(pack))
+        return lambda chunk: features[chunk]
 
     def _over_sampled_tokens(self, pack: Pack, sampled: Tensor, teacher: Tensor) -> Loss:
         temperature = self.settings.temperature

@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from snugfit.data.sample import Sample
 from snugfit.data.tokenizing import Codec
+from snugfit.model.packing import make_packs
+from snugfit.model.policy import Policy
 from snugfit.objectives.objective import Batch
+from snugfit.objectives.teacher_format import Ends
 from snugfit.sampling.rollouts import Response
 
 Groups = Sequence[Sequence[Response]]
@@ -28,6 +33,9 @@ class Attempt(Sample):
     weights: NDArray[np.float32]  # The weight of each token's loss. In GRPO it is the response's advantage.
     teacher: Sample | None = None  # the same response after the teacher's prompt
     teacher_log_probs: NDArray[np.float32] | None = None  # from a teacher behind a server
+    # If the teacher is another model: this sample in that model's chat format, and its end tokens if they differ.
+    rewritten: Sample | None = None
+    ends: Ends | None = None
 
 
 def after_prompt(prompt: Sequence[int] | NDArray[np.int32], response: Response) -> Sample:
@@ -69,6 +77,16 @@ def within(sample: Attempt, context: int) -> Attempt:
 
 def attempts_in(samples: Sequence[Sample]) -> list[Attempt]:
     return [sample for sample in samples if isinstance(sample, Attempt)]
+
+
+def features_of(teacher: Policy, samples: Sequence[Sample], budget: int) -> Tensor:
+    """Return the teacher's last hidden states for the supervised tokens of `samples`, in passes of `budget` tokens."""
+    found: dict[Sample, Tensor] = {}
+    for pack in make_packs(samples, budget, share_prefixes=True):
+        features = teacher.measure(pack, lambda head: head.features)[teacher.tensor(pack.slots)]
+        lengths = [sample.supervised_tokens for sample in pack.samples]
+        found |= dict(zip(pack.samples, features.split(lengths), strict=True))
+    return torch.cat([found[sample] for sample in samples])
 
 
 def batch_of(samples: Sequence[Attempt], size: float, groups: Groups, without_signal: int, codec: Codec) -> Batch:

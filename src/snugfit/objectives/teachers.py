@@ -1,13 +1,17 @@
 """The teacher of on-policy distillation, which is a second model, either in this process or behind a vLLM server."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data.rendering import Renderer
+from snugfit.data.examples import Message
+from snugfit.data.rendering import Renderer, load_renderer
 from snugfit.data.tokenizing import load_tokenizer
 from snugfit.errors import InputError
 from snugfit.model.adapters import load_adapter
@@ -19,14 +23,17 @@ from snugfit.model.offloading.weight_stream import WeightStream
 from snugfit.model.policy import Policy, make_policy
 from snugfit.model.precision import Precision
 from snugfit.model.random_models import MadeUpModel
+from snugfit.objectives.responses import Attempt
+from snugfit.objectives.teacher_format import A_QUESTION, UNLIKELY, TeacherFormat
 from snugfit.recipe import Recipe
 from snugfit.runs import ModelSource, find_loadable
 from snugfit.sampling.connection import RefusedError
-from snugfit.sampling.rollouts import Response
 from snugfit.sampling.vllm_client import ServedWeights, VllmClient
 
 _EVERY_LAYER = 10**4
 _TOKENS_COMPARED = 256  # A server's vocabulary is compared at about this many ids, and at the special tokens.
+_ANSWER = "Goodbye"
+_USUAL_ENDS = r"<\|(im_end|eot_id|eot|end|return|endoftext|end_of_text|EOT)\|>|<end_of_turn>|<turn\|>|</s>|<eos>"
 
 
 def teacher_source(recipe: Recipe) -> ModelSource:
@@ -52,24 +59,60 @@ def load_teacher(recipe: Recipe, weights: str, kernels: Kernels, made_up: MadeUp
     return teacher.eval()
 
 
+class _TeacherClient(VllmClient):
+    def chat_ids(self, model: str, messages: list[Message]) -> list[int]:
+        """Return a chat as the server's template writes it. Unless the assistant spoke last, it asks for an answer."""
+        body = {"model": model, "messages": messages, "add_generation_prompt": messages[-1]["role"] != "assistant"}
+        return self._read("/tokenize", body, lambda reply: list(reply["tokens"]))
+
+
 class ServedTeacher:
     """A teacher behind a vLLM server, which gives the log-probabilities of the tokens that the student sampled."""
 
     def __init__(self, name: str, url: str) -> None:
-        self._client = VllmClient(url, os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY"))
+        self._client = _TeacherClient(url, os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY"))
         self._weights = ServedWeights(name.removeprefix("openai:"))
 
-    def score(self, while_waiting: Callable[[], None], responses: Sequence[Response]) -> list[NDArray[np.float32]]:
+    def score(self, while_waiting: Callable[[], None], attempts: Sequence[Attempt]) -> list[NDArray[np.float32]]:
         """Return the teacher's log-probabilities of the sampled tokens of each response."""
         self._client.while_waiting = while_waiting
+        scored = dict(self._client.at_once(lambda index: self._score_one(attempts[index]), len(attempts)))
+        return [scored[index] for index in range(len(attempts))]
 
-        def of_one(index: int) -> NDArray[np.float32]:
-            response = responses[index]
-            scores = self._client.score(self._weights, response.prompt + response.ids, len(response.prompt))
-            return np.array(scores, dtype=np.float32)[response.sampled]
+    def _score_one(self, attempt: Attempt) -> NDArray[np.float32]:
+        """Score a response. Where the student stops, the score is that of stopping with any of the end tokens."""
+        read, ends = attempt.rewritten or attempt, attempt.ends
+        positions = np.flatnonzero(read.loss_mask)
 
-        scored = dict(self._client.at_once(of_one, len(responses)))
-        return [scored[index] for index in range(len(responses))]
+        def of_ids(ids: NDArray[np.int32]) -> NDArray[np.float32]:
+            scores = self._client.score(self._weights, ids.tolist(), int(positions[0]))
+            return np.array(scores, dtype=np.float32)[positions - positions[0]]
+
+        scores = of_ids(read.input_ids)
+        if ends is None:
+            return scores
+        sampled = attempt.input_ids[attempt.loss_mask]
+        stops = np.isin(sampled, (ends.own, *ends.of_student))
+        scores[np.isin(sampled, ends.of_teacher) & ~stops] = UNLIKELY
+        # A server scores only the tokens that it is sent, so each further end token takes a request of its own.
+        for token in (ends.own, *ends.of_teacher):
+            if (differs := stops & (read.input_ids[positions] != token)).any():
+                ids = read.input_ids.copy()
+                ids[positions[differs]] = token
+                scores[differs] = np.logaddexp(scores[differs], of_ids(ids)[differs])
+        return scores
+
+    def chat_format(self, student: Renderer) -> TeacherFormat:
+        """Ask the server how the teacher writes a chat. If it cannot say, any usual end token may be the teacher's."""
+        special = student.tokenizer.get_added_vocab()
+        with suppress(RefusedError):  # The model has no chat template, or a proxy offers only OpenAI's routes.
+            ids = self._client.chat_ids(self._weights.model, [*A_QUESTION, {"role": "assistant", "content": _ANSWER}])
+            after = [at for at in range(len(ids)) if _ANSWER not in student.codec.decode(ids[at:])]
+            for token in (ids[at] for at in after):
+                if token in special.values() or token >= len(student.tokenizer):
+                    return TeacherFormat(student, [token], partial(self._client.chat_ids, self._weights.model))
+        usual = [token for name, token in special.items() if re.fullmatch(_USUAL_ENDS, name)]
+        return TeacherFormat(student, [student.stop_ids[0], *usual], None)
 
     def length(self) -> int | None:
         """Return the longest sequence that the teacher's server can score, in tokens, or None if it does not say.
@@ -95,6 +138,15 @@ class ServedTeacher:
             return False
 
 
+def teacher_format(recipe: Recipe, student: Renderer) -> TeacherFormat:
+    """Return how the recipe's teacher writes chats, where that differs from the `student`."""
+    if url := recipe.objective.teacher_url:
+        return ServedTeacher(str(recipe.objective.teacher), url).chat_format(student)
+    source = teacher_source(recipe)
+    own = load_renderer(source.tokenizer, trust_remote_code=source.trust_remote_code)
+    return TeacherFormat(student, own.stop_ids, own.prompt_ids if own.has_chat_template else None)
+
+
 def check_teacher(recipe: Recipe, renderer: Renderer, longest: int) -> None:
     """Raise an `InputError` if the distillation teacher cannot score the student's responses.
 
@@ -115,6 +167,7 @@ def check_teacher(recipe: Recipe, renderer: Renderer, longest: int) -> None:
             f"The teacher {name} has another vocabulary than {recipe.model}, so it cannot score that model's tokens. "
             "Choose a teacher of the same family, or keep its answers with `snugfit collect` and train on those."
         )
+    longest += teacher_format(recipe, renderer).extra_tokens
     if length and length < longest:
         raise InputError(
             f"A prompt and its response may have {longest:,} tokens, and the teacher {name} reads {length:,}. Lower "
