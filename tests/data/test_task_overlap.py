@@ -92,3 +92,9 @@ def test_the_demo_keeps_its_rows(with_tasks):
     demo = runpy.run_path(str(Path(__file__).parents[2] / "examples/demo/requests_for_binkit.py"))
     counts = with_tasks(demo["training_rows"](320), demo["held_out_tasks"](30)).manifest["counts"]
     assert counts["after_decontamination"] == counts["after_dedup"] > 300
+
+
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_a_row_that_is_given_as_held_out_is_not_trained_on(prepared, split):
+    result = prepared([chat("Hi.", "Ho."), CLEAN], **{split: write_jsonl("held.jsonl", [chat("Hi.", "Ho.")])})
+    assert len(result.train) == len(getattr(result, split)) == 1 and "Hello" in texts(result)[0]

@@ -157,7 +157,7 @@ def test_template_variables_are_translated_and_an_override_adds_to_them(cli, tex
         (FACTORY, 2048, "truncate"),
         (TRL + "max_length: 100", 100, "truncate"),
         (TRL + "max_seq_length: 100", 100, "truncate"),
-        (AXOLOTL + "sequence_len: 100", 100, "drop"),
+        (AXOLOTL + "sequence_len: 100", 100, "auto"),
         (AXOLOTL + "excess_length_strategy: truncate", 512, "truncate"),
     ],
     ids=range(6),
@@ -255,7 +255,7 @@ def test_trls_defaults_are_those_of_the_installed_trl(cli, objective):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (FACTORY, {"tuning.method": "lora", "tuning.rank": 8, "tuning.alpha": "auto", "tuning.targets": "all-linear"}),
+        (FACTORY, {"tuning.method": "lora", "tuning.rank": 8, "tuning.alpha": "auto", "tuning.targets": "auto"}),
         (FACTORY, {"train.learning_rate": 5e-5, "train.epochs": 3, "train.schedule": "linear", "train.warmup": 0}),
         (FACTORY + "use_rslora: true\nlora_rank: 4", {"tuning.alpha": 16}),
         (AXOLOTL, {"train.batch_size": 1, "train.epochs": 1, "train.warmup": 0.03, "data.split": (1, 0, 0)}),

@@ -36,6 +36,7 @@ class Rules:
     secret_kinds: tuple[SecretKind, ...] = KINDS
     searches_every_column: bool = True  # for secrets, and not only the text that is trained on
     drops_eval_tasks: bool = True
+    drops_held_out_rows: bool = True  # from training, if `data.validation` or `data.test` has them too
     skips_recipes: bool = True  # in a source tree
     limits_empty_rows: bool = True
     knows_repositories_by_content: bool = True  # those of tasks
@@ -65,6 +66,7 @@ _RULES_OF_4 = Rules(
     secret_kinds=tuple(SecretKind(name, (), re.compile(pattern)) for name, pattern in _PATTERNS_OF_4.items()),
     searches_every_column=False,
     drops_eval_tasks=False,
+    drops_held_out_rows=False,
     skips_recipes=False,
     limits_empty_rows=False,
     knows_repositories_by_content=False,

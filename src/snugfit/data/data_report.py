@@ -23,6 +23,7 @@ FILTERS = {
     ),
     "empty_filter": ("having no prompt or no answer", "Check the columns, and that chats have an assistant turn."),
     "dedup": ("repeating an earlier row (data.dedup)", ""),
+    "held_out_filter": ("being in data.validation or data.test too", "Give those keys other rows than data.train."),
     "decontamination": (
         "holding a task of eval.tasks or data.decontaminate",
         "A score on tasks that were trained on proves nothing. Give eval.tasks other tasks than the training rows, or "
@@ -33,7 +34,7 @@ FILTERS = {
     "output_length_filter": ("having an answer over data.max_completion_length", "Raise data.max_completion_length."),
 }
 # Few jobs use these filters, so the manifest has a count for one only if it has dropped a row.
-_RARE_FILTERS = list(FILTERS)[1 : list(FILTERS).index("empty_filter")]
+_RARE_FILTERS = [*list(FILTERS)[1 : list(FILTERS).index("empty_filter")], "held_out_filter"]
 _MOST_LISTED = 1000  # bad rows, and secrets
 _MOST_REMARKS = 100  # Remarks quote the rows' keys, so odd data could have a different one for each row.
 _OTHER_REMARKS = f"have warnings beyond the first {_MOST_REMARKS} kinds, which are not listed"

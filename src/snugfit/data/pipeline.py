@@ -50,11 +50,12 @@ class NeedsTemplateError(Exception):
 
 
 class Selection(NamedTuple):
-    """What decides which rows of one split are kept, besides the recipe. Only training rows are checked for tasks."""
+    """What decides which rows of one split are kept, besides the recipe. All but `where` are for training rows."""
 
     where: RowFilter
     contamination: Contamination | None = None
     eval_tasks: TaskOverlap | None = None
+    held_out: frozenset[int] = frozenset()  # the `content_ids` of the validation and test rows
 
 
 @dataclass(slots=True)
@@ -147,6 +148,8 @@ class Pipeline:
                     report.drop("secret_filter", place)
                 elif (digest := self._content_hash(example)) in seen or (near and near.repeats(example)):
                     report.drop("dedup", place)
+                elif int.from_bytes(digest[:8]) in selection.held_out:
+                    report.drop("held_out_filter", place)
                 elif self._holds_task(selection, example, content, notes):
                     report.drop("decontamination", place)
                 else:

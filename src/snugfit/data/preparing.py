@@ -211,10 +211,11 @@ def _store_rows(folder: Path, recipe: Recipe, renderer: Renderer, inputs: _Input
     splits = {name: np.arange(0) for name in SPLITS}
     with closing(StoreWriter(folder)) as store:
         pipeline = Pipeline(recipe, inputs.rules, renderer, report, store, inputs.repositories)
-        for name, files in inputs.files.items():
+        # The training rows come last, since they are compared with the others.
+        for name in sorted(inputs.files, key=lambda name: name == "train"):
             first, loaded, dropped = len(store), report.loaded, report.dropped.copy()
-            selection = _selection(recipe, inputs, name)
-            pipeline.run(files, selection)
+            selection = _selection(recipe, inputs, name, pipeline)
+            pipeline.run(inputs.files[name], selection)
             selection.where.check(name)
             splits[name] = np.arange(first, len(store))
             kept, dropped = len(store) - first, report.dropped - dropped
@@ -247,12 +248,14 @@ def _store_rows(folder: Path, recipe: Recipe, renderer: Renderer, inputs: _Input
     return {"manifest": manifest, "fingerprint": fingerprint, "used_fallback": pipeline.used_fallback}
 
 
-def _selection(recipe: Recipe, inputs: _Inputs, split: str) -> Selection:
+def _selection(recipe: Recipe, inputs: _Inputs, split: str, pipeline: Pipeline) -> Selection:
     where = RowFilter(recipe.data.where)
     if split != "train":
         return Selection(where)
     contamination = Contamination(inputs.tasks) if inputs.tasks else None
-    return Selection(where, contamination, TaskOverlap(inputs.eval_tasks) if inputs.eval_tasks else None)
+    eval_tasks = TaskOverlap(inputs.eval_tasks) if inputs.eval_tasks else None
+    held_out = frozenset(pipeline.content_ids if inputs.rules.drops_held_out_rows else ())
+    return Selection(where, contamination, eval_tasks, held_out)
 
 
 def _load_entry(folder: Path, renderer: Renderer, rules: Rules) -> Prepared:

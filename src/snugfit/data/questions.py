@@ -38,7 +38,7 @@ def names_tasks(names: str | tuple[str, ...], recipe: Recipe) -> bool:
 def find_task_files(names: str | tuple[str, ...]) -> list[SourceFile]:
     """Read the tasks to train on. Each name may be a glob, or anything that `snugfit eval --tasks` accepts."""
     given = [names] if isinstance(names, str) else names
-    found = [str(match) for name in given for match in matches_of(name) or [name]]
+    found = [match for name in given for match in list(map(str, matches_of(name))) or [name]]
     return [_task_file(name) for name in found]
 
 

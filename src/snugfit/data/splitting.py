@@ -53,7 +53,7 @@ def _hold_out(splits: dict[str, Indices], data: Data, pipeline: Pipeline, report
     total = len(splits["train"])
     # `data.sample` takes a row of every category, so one of each must stay in the training split.
     firsts = np.unique(strata[splits["train"]], return_index=True)[1]
-    spared = groups[firsts].tolist() if data.sample and 1 < len(firsts) <= data.sample else []
+    spared = groups[splits["train"][firsts]].tolist() if data.sample and 1 < len(firsts) <= data.sample else []
     for name, position in (("test", 2), ("validation", 1)):
         if data.split == "auto":
             wanted, most = _auto_validation_size(total) if name == "validation" else (0, 0)

@@ -30,21 +30,22 @@ class EvalTask(NamedTuple):
     prompt: str
     solution: str
     files: dict[str, str]
+    question: str  # the prompt as a chat model is asked it, which may have instructions or tests added
 
     @classmethod
     def of(cls, task: Task, *, redacts: bool) -> "EvalTask":
         """With `redacts`, the task loses its secrets as the rows that it is compared with have."""
         prompt, solution = task.prompt, task.reference or ""
+        asked = [turn["content"] for turn in task.messages if turn["role"] == "user"]
+        question = "\n".join(asked) if task.suffix is None else ""
         if task.suffix is not None:
             before, after = task.prompt.splitlines(keepends=True), task.suffix.splitlines(keepends=True)
             prompt, solution = "".join([*before[-_GAP_MARGIN:], solution, *after[:_GAP_MARGIN]]), ""
-        elif len(asked := [turn["content"] for turn in task.messages if turn["role"] == "user"]) > 1:
-            prompt = "\n".join(asked)
-        return (
-            cls(redact_text(prompt), redact_text(solution), task.files)
-            if redacts
-            else cls(prompt, solution, task.files)
-        )
+        elif len(asked) > 1:
+            prompt = question
+        if redacts:
+            prompt, solution, question = map(redact_text, (prompt, solution, question))
+        return cls(prompt, solution, task.files, question)
 
 
 class _Passage(NamedTuple):
@@ -66,6 +67,8 @@ class TaskOverlap:
             is_telling = len(prompt) >= _TELLING_PROMPT
             self._by_question[prompt].append({} if is_telling else task.files)
             passages.add(_Passage(prompt, None if is_telling else solution))
+            if len(question := _words(task.question)) >= _TELLING_PROMPT:
+                passages.add(_Passage(question))
             own_parts = {part for part in map(_words, _parts(task.prompt)) if len(part) >= _TELLING_PROMPT}
             parts |= own_parts
             if len(solution) >= _TELLING_SOLUTION:

@@ -25,7 +25,7 @@ from snugfit.files.rows import KnowsColumns, is_arrow
 from snugfit.recipe import Recipe
 from snugfit.recipe.units import format_size
 
-_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"}
 _BLOCK_BYTES, _MOST_TEXT_BYTES = 2**22, 2**26
 _MOST_SHOWN = 20  # files of each kind
 
@@ -98,7 +98,7 @@ class Outbox:
     def describe(self) -> str:
         """List what is sent and what is not, for the user to read before anything leaves the machine."""
         size = format_size(sum(path.stat().st_size for path in self.files.values()))
-        lines = _listed(f"Besides the recipe, {format_count(len(self.files), 'file')} of {size} go", self.sent())
+        lines = _listed(f"Sent with the recipe ({format_count(len(self.files), 'file')}, {size})", self.sent())
         lines += _listed("These seemed to hold a secret, which is replaced in what is sent", self.redacted)
         for reason, words in REASONS.items():
             paths = [str(path) for path, why in self.left_out.items() if why == reason]

@@ -149,6 +149,7 @@ NOT_NEEDED = {
     "manifest.sft_trainer.* manifest.sdft_trainer.* manifest.config.output_dir",
     "it belongs to the earlier run's command line or machine": "cache_dir output_root dry_run do_train strict "
     "wandb_mode",
+    "the best model is the result if it is better beyond noise, as train.result says": "load_best_model_at_end",
     "a secret does not belong in a recipe; `hf auth login` stores a token": "hub_token hf_token token hf_hub_token",
 }
 
@@ -187,7 +188,7 @@ FIXED: dict[str, tuple[str, tuple[object, ...]]] = {
     "assistant_only_loss": ("in a chat, only the assistant's turns are trained on, and not the user's", (True,)),
     "mask_history": ("every assistant turn is trained on", (False,)),
     "streaming dataset_streaming": ("the data is read whole", (False,)),
-    "save_only_model load_best_model_at_end": ("checkpoints are complete, and the last one is the result", (False,)),
+    "save_only_model": ("checkpoints are complete", (False,)),
     "underflow_overflow debug": ("values that are not finite are always caught, but not traced", (False,)),
     "model_revision revision_of_model": ("the main revision is used; download another into a folder", ("main",)),
     "torch_compile": ("the norms, RoPE, gates and loss are compiled on a CUDA card, as fit.compile says", (False,)),
