@@ -85,6 +85,12 @@ def test_a_runs_tasks_come_only_from_files_that_it_held_out(repo, cli, tiny_mode
     modules = {path.name for path in repo.glob("src/pkg/*.py") if f"scaled_{path.stem[1]}(values" not in trained}
     assert modules and modules == {path.name for path in held_out if path.parent.name == "pkg"}
 
+    manifest = Path("run/manifest.json").rename("manifest.json")
+    assert cli("tasks", repo, "--run", "run", "--out", "tasks.jsonl").code == 0
+    (repo / "added.py").write_text("def added(values):\n    return sorted(values)[-1] + len(values)\n" * 3)
+    assert "no longer gives the run's split" in cli("tasks", repo, "--run", "run", "--out", "tasks.jsonl").err
+    manifest.rename("run/manifest.json")
+
     shutil.move(repo, "moved")
     assert cli("tasks", "moved", "--run", "run", "--out", "tasks.jsonl").code == 0
     sources = {Path(row["task_id"].split(":")[0]).name for row in read_jsonl("tasks.jsonl")}
@@ -115,6 +121,13 @@ def test_a_function_is_kept_only_if_the_projects_tests_depend_on_its_body(repo, 
 def test_bad_input_is_refused(repo, cli, words, message):
     outcome = cli("tasks", *words)
     assert (outcome.code, message in outcome.err) == (2, True), outcome.err
+
+
+def test_a_task_file_that_the_user_wrote_or_edited_is_left_alone(repo, cli):
+    assert cli("tasks", repo, "--out", "made.jsonl", "--count", 2).code == 0
+    for file in (write_jsonl("made.jsonl", read_jsonl("made.jsonl")[:1]), write_jsonl("own.jsonl", [GAP])):
+        before = Path(file).read_text()
+        assert (cli("tasks", repo, "--out", file).code, Path(file).read_text()) == (2, before)
 
 
 def test_a_server_infills_a_gap_or_continues_its_prefix(cli):

@@ -12,10 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 from graded import grade
+from runs import job
 from tiny import write_jsonl
 
 import snugfit
 from snugfit.evaluating.collecting import collect
+from snugfit.evaluating.during_training import check_can_grade
 from snugfit.evaluating.repository_tasks import write_tasks
 from snugfit.tasks import sandbox as sandbox_module
 from snugfit.tasks.isolation import Bubblewrap, SelfConfined
@@ -143,6 +145,23 @@ def test_without_any_isolation_commands_refuse_before_they_look_for_the_model(no
     samples = write_jsonl("samples.jsonl", [{"task_id": "double", "completion": "def double(x): return 2 * x"}])
     allowed = snugfit.evaluate(tasks=tasks, samples=samples, sandbox="none")
     assert (allowed.pass_at, allowed.isolation) == ({"1": 1.0}, "subprocess")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["eval.tasks=tasks.jsonl"],
+        ["objective.name=grpo", "data.train=tasks.jsonl"],
+        ["objective.name=grpo", "objective.reward=own.py:score", "objective.tools=python"],
+    ],
+)
+def test_without_any_isolation_a_run_that_needs_it_is_refused(no_isolation, keys, tiny_model, cli):
+    write_jsonl("tasks.jsonl", [DOUBLE])
+    Path("own.py").write_text("def score(completion): return 1")
+    words = job(tiny_model, *keys)
+    outcome = cli("train", *words)
+    assert (outcome.code, "sandbox=none" in outcome.err) == (2, True), outcome.err
+    check_can_grade(snugfit.load_recipe(overrides=[*words, "sandbox=none"]))
 
 
 def test_tasks_that_run_no_code_need_no_isolation(no_isolation):

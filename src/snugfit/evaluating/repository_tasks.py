@@ -73,8 +73,13 @@ def _held_out(names: list[str], repository: Path, run: RunFolder) -> list[str]:
     if "held_out_files" not in manifest:  # The same recipe and files give the same split.
         from snugfit.data.preparing import prepare
 
-        warn(f"{run.manifest_file} lists no held-out files, so they are worked out from the data as it is now.")
-        manifest = prepare(run.recipe()).manifest
+        prepared = prepare(run.recipe())
+        if prepared.fingerprint != run.record().get("fingerprints", {}).get("data"):
+            raise InputError(
+                f"{run.manifest_file} lists no held-out files, and the data no longer gives the run's split. Restore "
+                "the data, or leave out --run and name a folder that the run did not train on."
+            )
+        manifest = prepared.manifest
     paths, known = [PurePath(path) for path in manifest["held_out_files"]], set(names)
     held = {path.relative_to(repository).as_posix() for path in paths if path.is_relative_to(repository)}
     if not held:

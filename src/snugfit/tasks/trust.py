@@ -28,8 +28,3 @@ class Trust:
 
 
 NO_TRUST = Trust()
-
-
-def runs_code(recipe: "Recipe") -> bool:
-    """Return whether training with `recipe` may run code that the model wrote."""
-    return bool(recipe.eval.tasks) or recipe.objective.rows_are_tasks or "python" in recipe.objective.tools

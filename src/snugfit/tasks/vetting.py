@@ -168,6 +168,5 @@ def _as_json(value: object) -> object:
 
 @cache
 def _grader_digest() -> str:
-    return hashlib.sha256(
-        b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
-    ).hexdigest()
+    files = sorted(file for file in Path(__file__).parent.rglob("*") if file.suffix in (".py", ".cjs"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

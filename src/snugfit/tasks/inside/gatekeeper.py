@@ -76,7 +76,8 @@ def _change_file(name: str, call: Any, writable: list[str]) -> int:
     elif name == "fchmod":
         folder, address, value, flags = call.args[0], 0, call.args[1], 0
     else:
-        folder, address, value, flags = *call.args[:3], 0 if name == "fchmodat" else call.args[3]
+        folder, address, value = call.args[:3]
+        flags = 0 if name == "fchmodat" else call.args[3]
     try:
         # The file is held open, so that it cannot be swapped for a link between the check and the change.
         following = os.O_NOFOLLOW if flags & _AT_SYMLINK_NOFOLLOW else 0
