@@ -34,6 +34,7 @@ def in_a_new_process(monkeypatch, seconds, **features):
         ({"onednn, few rows": 0.4}, {}, CpuMatmuls(onednn_for_few_rows=True)),
         ({"bf16": 0.5}, {"avx512_bf16": True}, CpuMatmuls(bf16=True)),
         ({"bf16": 0.5, "onednn": 0.6}, {"avx512_bf16": True}, CpuMatmuls(onednn=True)),
+        ({"attention, bf16": 0.4}, {"amx_bf16": True}, CpuMatmuls(bf16_attention_backward=True)),
         ({"bf16": 3}, {"amx_bf16": True}, CpuMatmuls()),
         ({"bf16": 0.1}, {"avx512_bf16": False}, CpuMatmuls()),
     ],
@@ -47,6 +48,14 @@ def test_a_machine_keeps_its_choice_and_another_makes_its_own(monkeypatch):
     assert in_a_new_process(monkeypatch, {"onednn": 0.5}).cpu_matmuls.onednn
     assert in_a_new_process(monkeypatch, {"onednn": 2}).cpu_matmuls.onednn
     assert not in_a_new_process(monkeypatch, {"onednn": 2}, cpu_name="Another").cpu_matmuls.onednn
+
+
+def test_the_choices_of_an_earlier_release_stay_when_another_is_added(monkeypatch):
+    in_a_new_process(monkeypatch, {}, amx_bf16=True)
+    (file,) = (cache_folder() / "devices").iterdir()
+    file.write_text('{"bf16": true, "onednn": false, "onednn_for_few_rows": false}')
+    found = in_a_new_process(monkeypatch, {"attention, bf16": 0.4}, amx_bf16=True).cpu_matmuls
+    assert found == CpuMatmuls(bf16=True, bf16_attention_backward=True)
 
 
 def test_a_damaged_choice_is_measured_again_without_drawing_random_numbers():

@@ -109,3 +109,8 @@ def test_edited_stop_tokens_survive_saving_and_loading():
     model.save_pretrained("model")
     loaded = AutoModelForCausalLM.from_pretrained("model").generation_config
     assert (loaded.eos_token_id, loaded._from_model_config) == ([2, 7], False), CHANGED
+
+
+def test_the_allocators_peak_is_measured_in_silence(capfd):
+    assert internals.peak_bytes_of(lambda: [len(torch.empty(size)) for size in (100, 300, 200)]) == 1200, CHANGED
+    assert capfd.readouterr() == ("", "") and internals.onednn_multiplies(torch.bfloat16) in (True, False), CHANGED

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import peaks
 import pytest
-import torch
 from exporting.tuned import save_adapter
 from peaks import real_peak
 from runs import job
@@ -61,9 +60,7 @@ _WINDOWS = {"sliding_window": 300, "layer_types": ["sliding_attention", "full_at
         ("qwen2", "lora", 512, 1, "objective.name=sdft fit.recompute_layers=all"),
     ],
 )
-def test_peak_bytes_is_within_two_percent(family, method, length, rows, keys, tmp_path, monkeypatch):
-    if "bf16" in keys:  # On some CPUs, oneDNN emulates bf16 in a buffer of its own, which a plan does not count.
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def test_peak_bytes_is_within_two_percent(family, method, length, rows, keys, tmp_path):
     windows = _WINDOWS if family in ("gemma2", "gemma3_text") else {}
     windows = {"sliding_window": 300} if family in ("mistral", "starcoder2") else windows
     folder = save_tiny_model(tmp_path / "model", family, **_DEEPER, **windows)

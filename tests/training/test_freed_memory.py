@@ -19,13 +19,13 @@ def test_a_run_reuses_freed_memory_until_it_ends(dry_run, tiny_model, monkeypatc
     monkeypatch.setattr(MemoryCap, "reuse_freed_memory", lambda cap, below: reuse(cap, below) or sizes.append(below))
     plan = snugfit.train(snugfit.load_recipe(overrides=job(tiny_model, "train.steps=1")), dry_run=dry_run).plan
     assert sizes == [0, plan["reuse_below_bytes"], 0]
-    assert plan["needed_bytes"] < plan["reuse_below_bytes"] < plan["available_bytes"]
+    assert 0 < plan["reuse_below_bytes"] < plan["needed_bytes"] < plan["available_bytes"]
 
 
 def test_a_plan_that_fills_its_cap_with_one_layer_reuses_nothing(tiny_model):
     keys = f"model={tiny_model} hardware.gpu=cpu data.max_length=32768 train.batch_size=1 fit.recompute_layers=all"
     roomy = snugfit.plan(snugfit.load_recipe(overrides=keys.split()), rows=1)
-    cap = f"hardware.memory={roomy.needed_bytes + 20 * 2**20}"
+    cap = f"hardware.memory={roomy.needed_bytes - 20 * 2**20}"
     tight = snugfit.plan(snugfit.load_recipe(overrides=[*keys.split(), cap]), rows=1)
     assert roomy.reuse_below_bytes > 0 and tight.reuse_below_bytes == 0
 

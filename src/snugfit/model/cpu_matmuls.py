@@ -4,25 +4,36 @@ The choice is stored in the cache folder. A resumed run therefore rounds as it d
 close that they could come out in either order.
 """
 
-import json
 import os
 import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from snugfit.files import cache_folder, write_json
-from snugfit.model.library_internals import onednn_linear
+from snugfit.model.library_internals import (
+    cpu_flash_attention,
+    cpu_flash_attention_backward,
+    onednn_linear,
+    onednn_multiplies,
+)
+from snugfit.runs.stored_json import json_object_or_empty
 
 _TOKENS, _FEW_TOKENS, _WIDTH, _TURNS = 512, 16, 1024, 9
 # How much faster each alternative must be. oneDNN has to copy the weights for a backward pass. bf16 rounds more, and
 # speeds up only the matmuls of a step.
 _WORTH_ONEDNN, _WORTH_BF16 = 1.08, 1.5
+_HEAD_SIZE, _KEYS = 64, 256
+# oneDNN generates code for each shape, and each pack's length is a new shape. At their default sizes, its two caches
+# would grow to 600 MiB. They must hold all the shapes of a layer, or each matmul waits for its code again. In bf16
+# those are many more, because every matmul then goes through oneDNN.
+_KEPT_SHAPES, _KEPT_SHAPES_WITH_BF16 = 32, 128
 
 
 @dataclass(frozen=True)
@@ -32,25 +43,31 @@ class CpuMatmuls:
     bf16: bool = False
     onednn: bool = False  # in fp32, for the hundreds of tokens of a training pass
     onednn_for_few_rows: bool = False  # in fp32, for the few tokens of a step of sampling
+    # Attention's backward kernel calls oneDNN anew for each small tile in bf16, which can be slower than fp32.
+    bf16_attention_backward: bool = False
 
 
 @cache
 def fastest_matmuls() -> CpuMatmuls:
     """Return this machine's stored choice. If there is none, measure it, which takes about a third of a second."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(kept_shapes()))
     if os.environ.get("SNUGFIT_MEASURE_CPU") == "0" or not torch.backends.mkldnn.is_available():
         return CpuMatmuls()
-    # oneDNN generates code for each shape, and each pack's length is a new shape. At their default sizes, its two
-    # caches would grow to 600 MiB.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "32")
-    file = _file()
-    with suppress(OSError, ValueError, TypeError):  # A missing or damaged file is replaced.
-        return CpuMatmuls(**json.loads(file.read_bytes()))
-    found = _measure()
+    file, names = _file(), asdict(CpuMatmuls()).keys()
+    stored = {name: value for name, value in json_object_or_empty(file).items() if name in names}
+    if stored.keys() == names:
+        return CpuMatmuls(**stored)
+    found = replace(_measure(), **stored)  # The choices that were made before stay.
     with suppress(OSError):  # Without a writable cache, each process measures for itself.
         file.parent.mkdir(parents=True, exist_ok=True)
         write_json(file, asdict(found))
     return found
+
+
+def kept_shapes() -> int:
+    """Return for how many shapes of matmul oneDNN is to keep its code."""
+    return _KEPT_SHAPES_WITH_BF16 if onednn_multiplies(torch.bfloat16) else _KEPT_SHAPES
 
 
 def _file() -> Path:
@@ -76,12 +93,23 @@ def _measure() -> CpuMatmuls:
     }
     if _bf16_instructions():  # Without them, even one matmul in bf16 can take seconds.
         matmuls["bf16"] = partial(torch.mm, many.bfloat16(), weight.bfloat16().T)
+        matmuls["attention"] = _attention_backward(many, torch.float32)
+        matmuls["attention, bf16"] = _attention_backward(many, torch.bfloat16)
     seconds = _least_seconds(matmuls)
     return CpuMatmuls(
         bf16="bf16" in seconds and seconds["bf16"] * _WORTH_BF16 < min(seconds["default"], seconds["onednn"]),
         onednn=seconds["onednn"] * _WORTH_ONEDNN < seconds["default"],
         onednn_for_few_rows=seconds["onednn, few rows"] * _WORTH_ONEDNN < seconds["default, few rows"],
+        bf16_attention_backward="bf16" in seconds and seconds["attention, bf16"] * _WORTH_BF16 < seconds["attention"],
     )
+
+
+def _attention_backward(states: Tensor, dtype: torch.dtype) -> Callable[[], object]:
+    """Return a function that runs attention's backward kernel in `dtype`, on a strip of keys as strips.py does."""
+    query = states.view(len(states), 1, -1, _HEAD_SIZE).transpose(0, 2).to(dtype)
+    key = query[:, :, :_KEYS]
+    output, sums = cpu_flash_attention(query, key, key, is_causal=True)
+    return partial(cpu_flash_attention_backward, query, query, key, key, output, sums, 0.0, True)
 
 
 def _least_seconds(matmuls: Mapping[str, Callable[[], object]]) -> dict[str, float]:

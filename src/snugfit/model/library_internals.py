@@ -4,8 +4,9 @@ Any release may change them, so tests/model/test_library_internals.py tests each
 """
 
 import inspect
+import itertools
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
@@ -32,6 +33,29 @@ FUSED_ATTENTION_KERNELS = {
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Return whether torch hands this CPU's matmuls of a 16-bit `dtype` to oneDNN."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    library = torch.ops.mkldnn
+    return library._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else library._is_mkldnn_fp16_supported()
+
+
+def peak_bytes_of(work: Callable[[], object]) -> int:
+    """Run `work`, and return the most bytes that it held at once in torch's CPU allocator, beyond those held before."""
+    # The public profiler prints to the terminal whenever it starts, and looks for cards.
+    options = torch.autograd.ProfilerState.CPU, False, True, False, False, False  # The third option records memory.
+    torch.autograd._enable_profiler_legacy(
+        torch.autograd.ProfilerConfig(*options, torch._C._profiler._ExperimentalConfig())
+    )
+    try:
+        work()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    changes = (event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc")
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def compile_for_any_length(tensor: Tensor) -> None:

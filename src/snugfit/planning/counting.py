@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from snugfit.planning import fake_tensors
+from snugfit.planning.onednn_memory import matmul_buffer_bytes
 
 aten = torch.ops.aten
 _DEVICE_OF, _CPU = torch.ops.prim.device.default, torch.device("cpu")
@@ -63,9 +64,9 @@ class OperationCounter(TorchDispatchMode):
     stage, and `usages` maps each stage's name to its `Usage`.
     """
 
-    def __init__(self, fakes: FakeTensorMode, threads: int) -> None:
+    def __init__(self, fakes: FakeTensorMode, threads: int, is_for_this_cpu: bool = False) -> None:
         super().__init__()
-        self._fakes, self._threads = fakes, threads
+        self._fakes, self._threads, self._is_for_this_cpu = fakes, threads, is_for_this_cpu
         self.usages: dict[Hashable, Usage] = {}
         self._alive: set[int] = set()
         self._calls_weight = self._work_weight = 1.0
@@ -125,9 +126,18 @@ class OperationCounter(TorchDispatchMode):
                 self._alive.add(id(storage))
                 self.current.change += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        self.current.peak = max(self.current.peak, self.current.change + _scratch(operation, args, self._threads))
+        self.current.peak = max(self.current.peak, self.current.change + self._scratch(operation, args))
         if operation not in _ALLOCATIONS and operation is not aten._unsafe_view:
             self._count_work(operation, args, inputs, outputs)
+
+    def _scratch(self, operation: Any, args: Any) -> int:
+        """Return the bytes that a kernel allocates only while it runs, which fake tensors do not show."""
+        if not self._is_for_this_cpu or operation not in (aten.mm, aten.addmm, aten.addmm_):
+            return _attention_scratch(operation, args, self._threads)
+        left, right = args[_MATMULS[operation] :][:2]
+        shape, transposed = (*left.shape, right.shape[1]), (left.stride(1) != 1, right.stride(1) != 1)
+        with _disable_current_modes():  # Real matmuls are measured.
+            return matmul_buffer_bytes(shape, left.dtype, transposed, adds=operation is not aten.mm)
 
     def _free(self, key: int, size: int) -> None:
         self._alive.discard(key)
@@ -150,7 +160,7 @@ def _bytes(tensor: Tensor) -> int:
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 
-def _scratch(operation: Any, args: Any, threads: int) -> int:
+def _attention_scratch(operation: Any, args: Any, threads: int) -> int:
     """Return the bytes that an attention kernel allocates only while it runs, which fake tensors do not show."""
     if operation.__name__ == "_varlen_attn_backward":
         # The queries' gradient in fp32, and those of shared keys and values once for each head that reads them.

@@ -12,6 +12,7 @@ from snugfit.files.writing import cache_folder
 from snugfit.model.devices import Device, accelerator, find_device
 from snugfit.planning.cards import ALL_CARDS, MEASURED_SHARE_OF_SHEET, Card, find_card
 from snugfit.planning.measurements import Measurements
+from snugfit.planning.onednn_memory import fill_code_cache
 from snugfit.recipe.schema import Hardware, Recipe
 from snugfit.recipe.units import format_size, parse_size
 from snugfit.step.ranks import launched_count
@@ -89,6 +90,8 @@ def card_target(card: Card, hardware: Hardware) -> Target:
 
 def present_target(hardware: Hardware, device: Device) -> Target:
     count, measurements = process_count(hardware), Measurements.of(device)
+    if device.kind == "cpu" and device.has_bf16:
+        fill_code_cache()
     resident = psutil.Process().memory_info().rss
     host = _free_host_memory() + resident if hardware.host_memory == "auto" else parse_size(hardware.host_memory)
     card = present_card(device)

@@ -45,6 +45,7 @@ class Memory:
     server_fits: bool = True  # whether a vLLM server fits the cards that it has to itself
     margin: int = 0  # the part of the runtime that allows for an allocator's unused blocks
     largest_stage: int = 0  # the most bytes that one layer, or the head, adds while it runs
+    beyond_peak_to_save: int = 0  # what the host's buffers for saving add to the peak, where the device is the CPU
 
     @property
     def needed(self) -> int:
@@ -155,7 +156,8 @@ class MemoryModel:
             disk += self.teacher.waiting_bytes(settings, on_disk=True)
         host += self.server.host_bytes(settings) if self.server else 0
         server_fits = not self.server or self.server.fits_its_cards(settings)
-        return Memory(phase, parts, host, disk, server_fits, margin, largest_stage)
+        to_save = sum(resident.values()) + self._saving_buffers(settings) + parts["runtime"] - sum(parts.values())
+        return Memory(phase, parts, host, disk, server_fits, margin, largest_stage, max(0, to_save))
 
     def _kept_prefix_bytes(self, settings: Settings, token_bytes: int) -> int:
         """Return the bytes that keeping a prefix adds to a pass, in which each token takes `token_bytes`.
@@ -234,12 +236,16 @@ class MemoryModel:
         largest = self._bytes([self._largest], settings)
         return "saving", resident | {"weights": resident["weights"] + largest * settings.sharded}
 
-    def _host(self, settings: Settings, needed: int, offloaded: int) -> int:
+    def _saving_buffers(self, settings: Settings) -> int:
+        """Return the bytes of host memory that all processes together need to write a checkpoint or the result."""
         state = self.state(settings)
         largest = self._bytes([self._largest], settings) // (settings.count if settings.sharded else 1)
         # A checkpoint's file is held twice while it is put together. The result of a sharded run is held whole.
         saving = 2 * min(max(CHECKPOINT_FILE_BYTES, largest), state["gradients"] + state["optimizer"]) * settings.count
-        saving = max(saving, state["gradients"] if settings.sharded else min(state["gradients"], 2 * 10**9))
+        return max(saving, state["gradients"] if settings.sharded else min(state["gradients"], 2 * 10**9))
+
+    def _host(self, settings: Settings, needed: int, offloaded: int) -> int:
+        state, saving = self.state(settings), self._saving_buffers(settings)
         if not self._target.device.has_own_memory:
             return settings.count * needed + saving + (_MAC_HOST_RUNTIME if self._target.device.is_accelerator else 0)
         kept = sum(state.values()) if settings.offload_optimizer else 0

@@ -101,7 +101,8 @@ def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = No
     recipe, workload, target, model = fitter.recipe, fitter.workload, fitter.target, fitter.model
     chosen = chosen or fitter.best()
     settings = chosen or fitter.leanest()
-    memory, steps = fitter.memory.of(settings), workload.batches.steps
+    memory, reuse_below = _with_room_for_reuse(target, settings, fitter.memory.of(settings))
+    steps = workload.batches.steps
 
     rates = table_rates(target, settings.precision)
     if target.device.is_present and chosen:
@@ -148,19 +149,24 @@ def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = No
         advice=advice,
         measured=_what_was_measured(target, settings),
         server=fitter.memory.server.of(settings) if fitter.memory.server else None,
-        reuse_below_bytes=_reuse_below(target, settings, memory),
+        reuse_below_bytes=reuse_below,
     )
 
 
-def _reuse_below(target: Target, settings: Settings, memory: Memory) -> int:
-    """Return the size up to which a run on a CPU may hold freed memory, or 0 if it must return each block at once.
+def _with_room_for_reuse(target: Target, settings: Settings, memory: Memory) -> tuple[Memory, int]:
+    """Plan for the freed memory that a run on a CPU holds for reuse, if there is room for that.
 
-    The size is checked only between layers, so it leaves room for twice what a layer or the head needs.
+    Return the run's memory, and the size above which it returns the freed blocks, or 0 if it returns each at once. The
+    size is checked only between layers, so the plan has room above it for twice what a layer or the head needs.
     """
-    size = min(target.available - 2 * memory.largest_stage, 2 * memory.needed)
+    room = 2 * memory.largest_stage
+    added = max(0, max(room, memory.beyond_peak_to_save) - memory.margin)
     # FSDP's freed buffers would add up to the whole model. The layers of a span run with no check between them.
     is_suited = target.device.kind == "cpu" and not settings.sharded and settings.recompute_span == 1
-    return size if is_suited and size >= memory.needed - memory.margin else 0
+    if not is_suited or memory.needed + added > target.available:
+        return memory, 0
+    parts = memory.parts | {"runtime": memory.parts["runtime"] + added}
+    return replace(memory, parts=parts, margin=memory.margin + added), memory.needed + added - room
 
 
 def _what_was_measured(target: Target, settings: Settings) -> str | None:

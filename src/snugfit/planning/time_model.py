@@ -1,22 +1,18 @@
 """Predicting a step's time, by dividing the FLOPs and memory traffic that its trace counts by the device's speeds."""
 
 import statistics
-import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 
 import torch
 
-from snugfit.model.devices import Device
 from snugfit.model.gradient_checkpointing import spans
-from snugfit.model.kernel_choice import Kernels
 from snugfit.model.precision import DTYPES
 from snugfit.planning.hardware import Target
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.sharding_model import ShardingModel
 from snugfit.planning.streaming_model import HOST_BYTES_PER_SECOND, StreamingModel
+from snugfit.planning.timing import best_rates, rates_in_16_bits
 from snugfit.planning.tracing import Tracer
 from snugfit.planning.workload import Effort, Workload, attention_calls
 from snugfit.step.settings import Settings
@@ -56,42 +52,23 @@ def table_rates(target: Target, precision: str) -> Rates:
 
 
 def measured_rates(target: Target, precision: str, width: int) -> Rates:
-    """Return the measured speeds of this machine's device.
+    """Return the measured speeds of this machine's device, for a model whose hidden size is `width`.
 
-    They come from `snugfit check` if it has stored any for this precision. Otherwise a matmul and a memory copy are
-    timed now, which takes half a second. The matmul's size follows `width`, the model's hidden size, up to a limit.
+    They come from `snugfit check` if it has stored any for this precision. Otherwise a few kernels are timed now, which
+    takes under a second. Attention on a CPU in 16 bits is always timed, since its speed does not follow the matmuls'.
     """
-    table, sharers = table_rates(target, precision), 1 if target.device.is_accelerator else target.count
+    table, device, dtype = table_rates(target, precision), target.device, DTYPES[precision]
+    attention = None
+    if device.kind == "cpu" and dtype != torch.float32:
+        flops, attention, moved = rates_in_16_bits(device, dtype, width)
     if (kept := target.measurements) and kept.precision == precision:
         flops, moved = kept.flops, kept.bytes_per_second
-    else:
-        flops, moved = _best_rates(target.device, precision, width)
+    elif attention is None:
+        flops, moved = best_rates(device, dtype, width)
         flops, moved = flops * target.card.sustained, moved * _MEMORY_SHARE
-    flops, moved = flops / sharers, moved / sharers
-    return replace(table, flops=flops, attention_flops=table.attention_flops * flops / table.flops, bytes=moved)
-
-
-@cache
-def _best_rates(device: Device, precision: str, width: int) -> tuple[float, float]:
-    tokens, width = (512, min(width, 1024)) if device.kind == "cpu" else (4096, min(width, 4096))
-    left = torch.full((tokens, width), 0.01, dtype=DTYPES[precision], device=device.place)
-    right = torch.linspace(-1, 1, 2 * width * width, device=device.place).view(2 * width, width).to(left.dtype)
-    long = torch.ones(2**21 if device.kind == "cpu" else 2**24, device=device.place)
-    out = torch.empty_like(long)
-    kernels = Kernels(device, left.dtype)
-    flops = 4 * tokens * width**2 / _seconds(lambda: kernels.matmul(left, right.T), device)
-    return flops, 2 * long.nbytes / _seconds(lambda: torch.neg(long, out=out), device)
-
-
-def _seconds(work: Callable[[], object], device: Device) -> float:
-    times: list[float] = []
-    deadline = time.perf_counter() + 0.25
-    while len(times) < 3 or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        work()
-        device.backend.synchronize()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    attention = attention or table.attention_flops * flops / table.flops
+    sharers = 1 if device.is_accelerator else target.count
+    return replace(table, flops=flops / sharers, attention_flops=attention / sharers, bytes=moved / sharers)
 
 
 def weight_bytes(model: MetaModel, settings: Settings) -> float:

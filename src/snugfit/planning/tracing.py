@@ -133,7 +133,8 @@ class Tracer:
 
     def _run(self, settings: Settings, pack: Pack, learning: bool, recomputed: bool) -> Trace:
         fakes, precision = fake_tensors.new_mode(), self.precision(settings)
-        counter = OperationCounter(fakes, 1 if self.device.is_accelerator else torch.get_num_threads())
+        is_cpu = not self.device.is_accelerator
+        counter = OperationCounter(fakes, torch.get_num_threads() if is_cpu else 1, is_for_this_cpu=is_cpu)
         model = self.model.fake_copy(fakes, precision.weights, self._kernels(settings), settings.method)
         # One device's pass is traced, with all layers treated alike. `timeline` adds offloading and spans.
         alike = {"recompute_layers": self.model.layer_count * recomputed, "planned_tokens": None, "recompute_span": 1}

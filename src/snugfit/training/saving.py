@@ -58,6 +58,7 @@ class Saver:
         run, folder, started = self._run, self._run.folder.checkpoints, time.monotonic()
         if not self.can_save or (self.saved_step == run.progress.step and not again):
             return
+        _free_host_memory(run)
         run.ranks.on_leader(run.journal.flush)
         record = run.journal.record | run.measured() | {"status": "stopped"}
         checkpoints.save(folder, run.learner, run.progress, self._add_adapter, record, run.recipe)
@@ -93,6 +94,7 @@ def write_result(run: ActiveRun, step: int) -> Path:
     `step` is recorded as the training step that the weights come from. All processes must call this function.
     """
     result = run.folder.result(run.learner.settings.method)
+    _free_host_memory(run)
     try:
         with ExitStack() as stack:
             _save_pretrained(run, run.ranks.on_leader(lambda: stack.enter_context(new_folder(result))), step)
@@ -101,6 +103,12 @@ def write_result(run: ActiveRun, step: int) -> Path:
             raise SnugfitError(f"{explained} The last checkpoint has all the training.") from error
         raise
     return result
+
+
+def _free_host_memory(run: ActiveRun) -> None:
+    """Return the blocks that a run on the CPU holds for reuse. They are too small for the buffers of a save."""
+    if not run.ranks.device.is_accelerator:
+        run.guard.cap.release()
 
 
 def _save_pretrained(run: ActiveRun, folder: Path, step: int) -> None:

@@ -75,16 +75,17 @@ class StripAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, sums = ctx.saved_tensors
         totals = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
+        is_fast = query.dtype == torch.bfloat16 and ctx.layout.device.cpu_matmuls.bf16_attention_backward
+        dtype = query.dtype if is_fast else torch.promote_types(query.dtype, torch.float32)
         for strip in ctx.layout.in_turn(ctx.layout.once(strips)):
             own_sums = sums[strip.rows].clone()
             own_sums[: strip.lead] = torch.inf  # This gives the discarded queries a weight of zero on every key.
             given, answers = _heads_first(grad[strip.rows]), _heads_first(output[strip.rows])
-            inputs = _inputs(strip, query, key, value)
-            grads = cpu_flash_attention_backward(
-                given, *inputs, answers, _heads_first(own_sums), 0.0, strip.is_causal, scale=ctx.scale
-            )
-            _add(strip, totals, *map(_tokens_first, grads))
-            del inputs, grads
+            inputs = [tensor.to(dtype) for tensor in (given, *_inputs(strip, query, key, value), answers)]
+            grads = cpu_flash_attention_backward(*inputs, _heads_first(own_sums), 0.0, strip.is_causal, scale=ctx.scale)
+            del inputs
+            _add(strip, totals, *(_tokens_first(part.to(query.dtype)) for part in grads))
+            del grads
         return *totals, None, None, None
 
 
