@@ -344,3 +344,12 @@ def test_the_machine_gets_bubblewrap_and_goes_on_without_it(cli, sky, tiny_model
     subprocess.run([shutil.which("bash"), "run-runpod/snugfit-job/setup.sh"], env=environment, check=True)
     calls = Path("calls").read_text()
     assert calls.index("apt-get install --yes -qq bubblewrap") < calls.index("uv pip install")
+
+
+def test_a_job_that_resumes_gets_the_rows_that_it_began_on(cli, sky, tiny_model, unplanned):
+    rows = [*runs.some_rows(3), {"prompt": "Log in.", "completion": "ghp" + "_" + "a1B2c3" * 6}]
+    runs.train(tiny_model, "train.steps=1", "data.secrets=warn", rows=rows)
+    words = job(tiny_model, "--on", "runpod", "--dry-run", "--json")
+    assert cli(*words).json["redacted"] == [str(Path("rows.jsonl").absolute())]  # The run was not a job's.
+    Path("run/launch.json").write_text(json.dumps({"name": "snugfit-run", "files": []}))
+    assert cli(*words).json["redacted"] == []
