@@ -137,3 +137,13 @@ def test_time_in_steps_is_set_beside_the_planned_time_in_steps():
     plan = {"tokens": 10_000, "tokens_per_second": 250, "seconds": {"expected": 55}}
     page = write_report([folder("run", steps(10, loss=falling), plan=plan)]).read_text()
     assert f"planned {format_duration(40)}" in page
+
+
+def test_a_report_holds_no_credentials(cli):
+    token = "ghp_" + "k3J9xQ2mZ7" * 4
+    keys = "objective.name=distill objective.teacher=openai:big objective.teacher_url=http://me:hunter@127.0.0.1:1"
+    run = folder("run", steps(2), *keys.split(), "objective.sampler=vllm", "objective.sampler_args=--api-key sesame")
+    write_lines(run / "rollouts.jsonl", [{"step": 1, "prompt": "Look.", "responses": [{"text": f"I saw {token}"}]}])
+    assert cli("report", run).code == 0
+    page = (run / "report.html").read_text()
+    assert "I saw REDACTED" in page and "me:REDACTED@" in page and "hunter" not in page and "sesame" not in page

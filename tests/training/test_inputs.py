@@ -130,6 +130,14 @@ def test_a_teacher_may_move_but_not_change(is_a_run, tiny_model, cli):
     assert refused.code == 2 and "the teacher has changed" in refused.err
 
 
+def test_an_adapter_outside_its_run_is_refused_on_a_replaced_base(tiny_model, cli):
+    train(shutil.copytree(tiny_model, Path("base").absolute()), "train.steps=1")
+    shutil.copytree("run/adapter", "copy")
+    save_tiny_model(Path("base"), initializer_range=0.03)
+    refused = cli("export", "copy", "--out", "merged")
+    assert refused.code == 2 and "trained on other weights" in refused.err
+
+
 def test_a_reward_may_move_but_not_change(tiny_model, cli):
     words = job(tiny_model, "objective.name=grpo", "objective.group_size=2", *SAMPLING, ONE_STEP)
     Path("a").mkdir()

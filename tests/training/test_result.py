@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import runs
+from oracle import gap
 from safetensors.torch import load_file
 from tiny import read_jsonl, save_tiny_model, write_jsonl
 
@@ -123,3 +124,14 @@ def test_a_run_that_diverges_after_a_gain_keeps_that_gain(tiny_model, cli, valid
 def test_what_is_beyond_noise(measure, best, last, is_beyond_noise):
     first, second = (Validation(f"validation_{measure}", sum(folds), folds) for folds in (best, last))
     assert first.beats_beyond_noise(second) == is_beyond_noise and not second.beats_beyond_noise(first)
+
+
+@pytest.mark.slow
+def test_a_sharded_full_tuning_ships_the_same_best_step_as_one_process(some_plan):
+    held = [{"prompt": f"add {n} to the set", "completion": f"items.add({n})"} for n in range(8)]
+    model = save_tiny_model(Path("model"), initializer_range=0.2)
+    keys = [*KEYS[1:], f"data.validation={write_jsonl('held.jsonl', held)}", "tuning.method=full", "train.steps=12"]
+    alone = runs.train(model, *keys, "train.learning_rate=5e-3", output="alone")
+    codes, _ = runs.run_on_two(some_plan, runs.job(model, *keys, "train.learning_rate=5e-3", "fit.sharding=shard"))
+    assert codes == [0, 0] and 0 < runs.record()["result_step"] == alone.result_step < 12
+    assert gap(runs.flat(runs.weights()), runs.flat(runs.weights("alone"))) < 1e-3

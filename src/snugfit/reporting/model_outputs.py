@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.files.redacting import redact_text
 from snugfit.reporting.snapshot import RunSnapshot
 from snugfit.runs import RunFolder, json_objects, read_json_object, whole_lines
 from snugfit.runs.origins import Origin, read_origin
@@ -149,8 +150,8 @@ def _answers(file: Path) -> dict[str, str]:
 
 
 def _shorten(text: str | None) -> str:
-    """Shorten a long text by leaving out its middle."""
-    if len(text := text or "") <= _LONGEST_TEXT:
+    """Redact a text's secrets, which a tool's output may hold, and leave out the middle of a long one."""
+    if len(text := redact_text(text or "")) <= _LONGEST_TEXT:
         return text
     half = _LONGEST_TEXT // 2
     return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters are left out …]\n{text[-half:]}"

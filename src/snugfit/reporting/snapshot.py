@@ -1,5 +1,6 @@
 """Read a run folder for the report. The run may be under way, so any of its files may be missing or incomplete."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.files.redacting import REDACTED, redact_text
 from snugfit.recipe.yaml_text import read_yaml
 from snugfit.reporting.curves import Curve, flattened, read_curves
 from snugfit.runs import RunFolder, read_json_object
 
 _SCORE = "pass_at_1/"
+_SECRET_OPTION = r"--(?:api[-_]key|hf[-_]token)"  # of vLLM, in objective.sampler_args
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,18 @@ def read_runs(paths: Sequence[Path]) -> list[RunSnapshot]:
     return [_read_run(RunFolder(path), name) for path, name in zip(given, _names(list(given)), strict=True)]
 
 
+def without_credentials(value: Any) -> Any:
+    """Return a recipe's tree, or a part of it, without the keys and passwords that its addresses or options hold."""
+    if isinstance(value, dict):
+        return {key: without_credentials(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        follows_option = [False, *(re.fullmatch(_SECRET_OPTION, str(word)) for word in value)]
+        return [REDACTED if follows_option[at] else without_credentials(word) for at, word in enumerate(value)]
+    if isinstance(value, str):
+        return redact_text(re.sub(rf"(://[^\s/@:]*:)[^\s/]+(?=@)|^({_SECRET_OPTION}=).+", rf"\1\2{REDACTED}", value))
+    return value
+
+
 def _names(paths: list[Path]) -> list[str]:
     """Name each run by the shortest ending of its path that tells it apart from the others."""
     depth = 1
@@ -106,6 +121,7 @@ def _read_run(folder: RunFolder, name: str) -> RunSnapshot:
 
     record = read(folder.record_file, read_json_object) and folder.record()  # This refuses an unknown format.
     recipe = read(folder.recipe_file, lambda file: None if folder.is_recipe_damaged() else read_yaml(file))
+    recipe = without_credentials(recipe)
     manifest = read(folder.manifest_file, read_json_object)
     curves, damaged = read_curves(folder.metrics_file)
     if damaged:

@@ -12,6 +12,7 @@ from snugfit.extras import require
 from snugfit.files import write_json
 from snugfit.recipe import Recipe
 from snugfit.reporting.curves import numbers_of
+from snugfit.reporting.snapshot import without_credentials
 from snugfit.runs import RunFolder, read_json_object
 
 _WANDB_PATIENCE = 60  # the seconds to wait for an answer to the login prompt, and for the last upload
@@ -122,7 +123,7 @@ class _WeightsAndBiases:
             entity=recipe.log.entity,
             name=recipe.log.run_name or run.path.resolve().name,
             dir=run.path.resolve(),  # W&B's background service has another working directory.
-            config=recipe.model_dump(mode="json"),
+            config=without_credentials(recipe.model_dump(mode="json")),
             settings=wandb.Settings(
                 console="off",  # W&B would otherwise redirect the progress display.
                 symlink=False,  # Mounted drives do not support symbolic links.

@@ -94,8 +94,11 @@ def find_loadable(name: str | Path, *, trust_remote_code: bool = False) -> Model
     check_trained_weights(source)
     if source.run and source.adapter:
         check_base(source.run)
-    elif source.adapter:
-        warn_of_other_base(source.adapter, source.base)
+    elif source.adapter and _has_other_base(source.adapter, source.base):
+        raise InputError(
+            f"The adapter {source.adapter} was trained on other weights than those of {source.base}. Name the original "
+            f"as `base_model_name_or_path` in its adapter_config.json. If this is on purpose, delete its {ORIGIN_FILE}."
+        )
     return source
 
 
@@ -166,9 +169,14 @@ def check_base(run: RunFolder) -> None:
 
 
 def warn_of_other_base(adapter: Path, base: str) -> None:
-    """Warn if snugfit trained this adapter on a model other than `base`. That may be intended, so it is no error."""
-    if (origin := read_origin(adapter)) and is_same_base(origin.base, base) is False:
+    """Warn if a run starts from an adapter of another model. It trains the adapter further, so that is no error."""
+    if _has_other_base(adapter, base):
         warn(f"The adapter {adapter} was trained on other weights than those of {base}.")
+
+
+def _has_other_base(adapter: Path, base: str) -> bool:
+    origin = read_origin(adapter)
+    return origin is not None and is_same_base(origin.base, base) is False
 
 
 def _source_of_run(run: RunFolder, weights: Path | None = None) -> ModelSource:
