@@ -130,8 +130,9 @@ def test_what_is_beyond_noise(measure, best, last, is_beyond_noise):
 def test_a_sharded_full_tuning_ships_the_same_best_step_as_one_process(some_plan):
     held = [{"prompt": f"add {n} to the set", "completion": f"items.add({n})"} for n in range(8)]
     model = save_tiny_model(Path("model"), initializer_range=0.2)
-    keys = [*KEYS[1:], f"data.validation={write_jsonl('held.jsonl', held)}", "tuning.method=full", "train.steps=12"]
-    alone = runs.train(model, *keys, "train.learning_rate=5e-3", output="alone")
-    codes, _ = runs.run_on_two(some_plan, runs.job(model, *keys, "train.learning_rate=5e-3", "fit.sharding=shard"))
-    assert codes == [0, 0] and 0 < runs.record()["result_step"] == alone.result_step < 12
+    keys = [*KEYS[1:], f"data.validation={write_jsonl('held.jsonl', held)}", "tuning.method=full", "train.steps=8"]
+    keys += ["train.learning_rate=5e-3", "train.result=best"]
+    alone = runs.train(model, *keys, output="alone")
+    codes, _ = runs.run_on_two(some_plan, runs.job(model, *keys, "fit.sharding=shard"))
+    assert codes == [0, 0] and 0 < runs.record()["result_step"] == alone.result_step < 8
     assert gap(runs.flat(runs.weights()), runs.flat(runs.weights("alone"))) < 1e-3

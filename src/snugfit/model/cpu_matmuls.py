@@ -85,7 +85,7 @@ def _bf16_instructions() -> list[str]:
 def _measure() -> CpuMatmuls:
     weight = torch.linspace(-1, 1, _WIDTH**2, device="cpu", dtype=torch.float32).view(_WIDTH, _WIDTH)
     many, few = weight[:_TOKENS].clone(), weight[:_FEW_TOKENS].clone()
-    matmuls = {
+    matmuls: dict[str, Callable[[], object]] = {
         "default": partial(torch.mm, many, weight.T),
         "onednn": partial(onednn_linear, many, weight, None),
         "default, few rows": partial(torch.mm, weight, few.T),
