@@ -14,7 +14,7 @@ from tiny import write_jsonl
 import snugfit
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # Each may import only those before it.
 LAYERS = "console errors extras files signals text recipe runs tasks data model sampling objectives step planning"
 LAYERS += " evaluating exporting reporting training checking launching cli __main__"
