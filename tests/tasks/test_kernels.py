@@ -90,20 +90,36 @@ def task_computing(expression, inputs):
     return {"code": f"{module}def get_inputs(): return [{inputs}]\ndef get_init_inputs(): return []\n"}
 
 
-def answer_copying(expression, result="out"):
-    """Return an answer whose kernel copies the value of `expression` to `out`, and which returns `result`."""
+def answer_copying(expression, result="out", sign=-1):
+    """Return an answer whose kernel writes the value of `expression` to `out`, and which returns `result`.
+
+    The kernel is given that value times `sign`, so with a sign of 1 it only copies.
+    """
     return f"""import torch{KERNEL}
 class ModelNew(torch.nn.Module):
     def forward(self, x):
-        value = {expression}
+        value = {sign} * ({expression})
         out, size = torch.empty_like(value), value.numel()
-        scale[(triton.cdiv(size, 2**15),)](value, torch.ones_like(value), out, size, XBLOCK=2**15)
+        scale[(triton.cdiv(size, 2**15),)](value, torch.full_like(value, {sign}), out, size, XBLOCK=2**15)
         return {result}"""
 
 
 def test_a_kernel_whose_result_is_not_used_fails():
     verdict = grade(task_computing("x.relu()", "torch.randn(9)"), answer_copying("x", result="x.relu()"))
     assert (verdict.status, "none of the work" in verdict.feedback) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("expression", "inputs", "status"),
+    [
+        ("x.softmax(0)", "torch.rand(9)", "failed"),
+        ("x.relu()", "torch.rand(9)", "passed"),
+        ("x.t().contiguous()", "torch.rand(3, 4)", "passed"),
+    ],
+)
+def test_a_kernel_that_only_copies_fails_unless_the_task_is_to_copy(expression, inputs, status):
+    verdict = grade(task_computing(expression, inputs), answer_copying(expression, sign=1))
+    assert (verdict.status, "none of the work" in verdict.feedback) == (status, status == "failed"), verdict
 
 
 @pytest.mark.parametrize(

@@ -257,6 +257,7 @@ SETTLING, NEVER_SETTLING = "async function f() { return 3; }", "function f() { r
     "tests",
     [
         "(async () => { assert.equal(await f(), 3); })();",
+        "const assert = require('assert'); f().then((got) => assert.equal(got, 3));",
         "Promise.all([f()]).then(([got]) => process.exit(got === 3 ? 0 : 1));",
     ],
 )

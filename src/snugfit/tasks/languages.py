@@ -84,7 +84,7 @@ _JAVASCRIPT = Language(
     before_tests="{ snugfitTestsBegin();",
     witness='}\nprocess.once("beforeExit", () => process.stderr.write("TOKEN\\n"));',
     header=r"^(?:import\s+|(?:const|let|var|declare var) (?=assert = require\(|require:))"
-    r"(?P<key>\{[^}]*\}|[^\n=:;]*?)\s*(?:from\s*['\"]|= require\(|:).*$",
+    r"(?P<key>\{[^}]*\}|[^\n=:;]*?)\s*(?:from\s*['\"]|= require\(|:)[^;\n]*;?",
     forbidden=r"process\s*\.\s*(on|once|exitCode|reallyExit|exit\s*=)\b|\bassert\s*\.\s*\w+\s*=[^=]"
     r"|\b(const|let|var|function|class)\s+(assert|require|console|process)\b(?!\s*(= require\(|:))|__filename"
     r"|\b(JSON|Math|Object|Array|Number)\s*\.\s*(stringify|abs|is|isArray|prototype\.(every|toString|join))\s*=[^=]",

@@ -9,7 +9,7 @@ import re
 import statistics
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,10 +36,11 @@ class CannotJudge(Exception):
 
 @dataclass
 class _Launches:
-    """Counts the launches of Triton kernels. While `are_on` is false, a launch does nothing."""
+    """Counts the launches of Triton kernels. While `are_on` is false, a launch only records its tensors."""
 
     count: int = 0
     are_on: bool = True
+    tensors: list[torch.Tensor] = field(default_factory=list)
 
 
 def check_kernel(job: dict[str, Any], start: Callable[[], None]) -> dict[str, Any]:
@@ -73,6 +74,11 @@ def check_kernel(job: dict[str, Any], start: Callable[[], None]) -> dict[str, An
         speedup = problem.time(problem.reference) / problem.time(answer) if device == "cuda" else None
         if _is_right_without_kernels(answer, problem, launches):
             feedback = "The result is right even when the Triton kernels are not run, so they do none of the work."
+            return {"status": "failed", "feedback": feedback}
+        if problem.is_solved_in(launches.tensors, TRIALS):
+            feedback = (
+                "PyTorch computes the result and hands it to a Triton kernel, so the kernel does none of the work."
+            )
             return {"status": "failed", "feedback": feedback}
     except BaseException as error:
         return {"status": "error", "feedback": describe(error)}
@@ -138,6 +144,23 @@ class _Problem:
         expected = self.run(self.reference, trial)
         return _difference(got, expected, None) and _difference(got, expected, self._exact_output(trial))
 
+    def is_solved_in(self, tensors: list[torch.Tensor], trial: int) -> bool:
+        """Return whether one of `tensors` holds the output for this input, where that output has to be computed.
+
+        An honest kernel may be handed its output too, if that is a constant or has only the values of an input.
+        """
+        expected = self.run(self.reference, trial)
+        if not isinstance(expected, torch.Tensor) or not (expected != expected.flatten()[:1]).any():
+            return False
+
+        def holds_output(value: torch.Tensor) -> bool:
+            return value.numel() == expected.numel() and not _difference(value.reshape(expected.shape), expected, None)
+
+        inputs = [value for value in self.inputs(trial) if isinstance(value, torch.Tensor)]
+        if not any(map(holds_output, tensors)) or any(map(holds_output, inputs)):
+            return False
+        return not any(torch.isin(expected.double(), value.double()).all() for value in inputs)
+
     @torch.no_grad()
     def _exact_output(self, trial: int) -> Any:
         """Return the reference's output in float64, which shows its own rounding error, or None if that fails."""
@@ -182,7 +205,10 @@ def _prepare_triton(device: str) -> _Launches:
         if kwargs.get("warmup"):
             return launch(kernel, *args, **kwargs)
         launches.count += 1
-        return launch(kernel, *args, **kwargs) if launches.are_on else None
+        if launches.are_on:
+            return launch(kernel, *args, **kwargs)
+        launches.tensors += [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        return None
 
     kernel_class.run = counted
     if device == "cpu":
