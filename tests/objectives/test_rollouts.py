@@ -223,3 +223,22 @@ def test_every_answer_of_a_row_and_half_of_a_text_is_a_gold_answer():
     found = [(len(prompt), gold.tolist()) for prompt, gold in hints.answers_in((chat, sample(range(6), 6)))]
     assert found == [(3, [3, 4]), (8, [8, 9]), (3, [3, 4, 5])]
     assert np.array_equal(next(hints.answers_in((chat,)))[0], [0, 1, 2])
+
+
+def test_grpo_does_not_rank_an_unfinished_response_as_a_wrong_one(tiny_model, capsys):
+    reasoning = "<think>" + " ".join(map(str, range(99)))
+    texts = {"x = 1": 1.0, "x = 2": 0.0, reasoning: None, "Well, " * 99: 0.0}
+
+    class Varied(Scripted):
+        def as_finished(self, prompts, settings, seeds, limits):
+            for index, limit in enumerate(limits):
+                yield index, next(super().as_finished(prompts, settings, seeds, [limit]))[1]
+
+    write_jsonl("rows.jsonl", [{"task_id": "x", "prompt": "Set x.", "tests": "assert x == 1"}])
+    keys = "data.train=rows.jsonl objective.name=grpo objective.group_size=4 objective.max_new_tokens=40"
+    recipe = snugfit.load_recipe(overrides=[f"model={tiny_model}", *keys.split()])
+    data = snugfit.prepare(recipe)
+    with Rollouts(Varied(data.renderer, texts), data.renderer, recipe, lambda job, items: job(items)) as own:
+        (group,) = own.graded(data.train, [0])
+    assert [response.reward for response in group] == list(texts.values())
+    assert "objective.max_new_tokens" in capsys.readouterr().err

@@ -11,12 +11,14 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
+from snugfit.console import warn
 from snugfit.data.rendering import Renderer
 from snugfit.data.store import Split
 from snugfit.errors import InputError
 from snugfit.recipe import Recipe
 from snugfit.sampling.sampler import Generation, SamplingSettings
 from snugfit.sampling.tool_calls import Call, read_calls
+from snugfit.tasks.answer_limit import CutAnswer
 from snugfit.tasks.grading import Grader, tests_check
 from snugfit.tasks.rewards import TotalScore, WeightedRewards
 from snugfit.tasks.tools import Toolbox
@@ -83,6 +85,7 @@ class Rollouts:
         self._sampler, self._settings, self._seed, self.spread = sampler, recipe.objective, recipe.seed, spread
         self._toolbox = Toolbox(recipe.objective.tools)
         self._trust, self._held = Trust.of(recipe), ExitStack()
+        self._has_warned_of_cuts = False
         # This is called while a check or a tool is awaited. It may raise an exception to abandon the step.
         self.while_waiting: Callable[[], None] = lambda: None
 
@@ -179,7 +182,27 @@ class Rollouts:
         for response, score in checks.items():
             response.reward, response.feedback, response.rewards = self._awaited(score)
         self._seconds["checking"] += time.perf_counter() - started
+        if not greedy and settings.name == "grpo" and settings.rewards == ("tests",):
+            for group in groups:
+                self._spare_unfinished(group)
         return groups
+
+    def _spare_unfinished(self, group: list[Response]) -> None:
+        """Take away the reward of 0 from responses that were cut off in their reasoning or their code.
+
+        Nobody knows whether they would have passed, and ranking them below the others would teach the model to hurry.
+        """
+        unfinished = [one for one in group if one.is_cut_off and one.reward == 0 and self._as_cut(one).is_promising]
+        if unfinished and not self._has_warned_of_cuts:
+            self._has_warned_of_cuts = True
+            warn("Some responses are cut off before they finish, and teach nothing. Raise objective.max_new_tokens.")
+        if any(response.reward for response in group):  # Otherwise all are ranked alike already.
+            for response in unfinished:
+                response.reward = None
+
+    def _as_cut(self, response: Response) -> CutAnswer:
+        opening = self.renderer.decode(response.prompt[-_OPENING_TOKENS:])
+        return CutAnswer(response.answer, "", len(response.ids), opening.rstrip().endswith("<think>"))
 
     def _awaited(self, result: Callable[[float], T]) -> T:
         while True:
