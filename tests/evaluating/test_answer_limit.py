@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from stand_in_server import serving
-from tiny import read_jsonl
+from tiny import read_jsonl, write_jsonl
 
 import snugfit
 from snugfit.data.rendering import load_renderer
@@ -52,6 +52,15 @@ def test_a_model_that_reasons_at_length_is_scored_on_its_whole_answer():
         assert (result.pass_at, limits_of(server)) == ({"1": 1.0}, [512, 4096, 16384])
         assert [row["finish_reason"] for row in read_jsonl(result.samples)] == ["stop"]
         assert evaluate(server, max_new_tokens=512).pass_at == {"1": 0.0}
+
+
+def test_answers_that_stay_cut_are_counted_beside_the_score(cli):
+    tasks = [{"task_id": n, "prompt": "Set x.", "tests": "assert x == 1", "reference": f"x = {n}"} for n in (1, 2)]
+    with serving(writing(f"<think> {prose(50)} </think>\n{CODE}")) as server:
+        words = "eval", "openai:m", "--base-url", server.url, "--tasks", write_jsonl("tasks.jsonl", tasks)
+        done = cli(*words, "--against", "openai:other", "--max-new-tokens", 20, "--json")
+    assert (done.json["cut_off"], done.json["against"]["cut_off"]) == (1, 1)  # The second task judges nothing.
+    assert "1 answers failed unfinished" in done.err and "1 of its answers failed unfinished" in done.err
 
 
 def test_a_limit_that_the_server_refuses_is_halved():

@@ -42,6 +42,13 @@ def test_passing_answers_become_rows_that_train_reads_with_their_reasoning(cli, 
     assert "It is one." in learnt[0] and learnt[0].endswith("x = 1") and "It is zero." in learnt[1]
 
 
+def test_rows_are_added_through_a_link(cli):
+    Path("rows.jsonl").symlink_to("kept.jsonl")
+    for n in (0, 1):
+        cli(*COLLECT, "--samples", write_jsonl("answers.jsonl", [{"task_id": f"t{n}", "completion": f"x = {n}"}]))
+    assert Path("rows.jsonl").is_symlink() and len(read_jsonl("kept.jsonl")) == 2
+
+
 def test_it_resumes_where_a_server_failed_and_keeps_the_reasoning_that_the_server_sent(cli):
     failing = {"Set x to 2."}
 

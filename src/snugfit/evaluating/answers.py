@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from snugfit.console import ProgressNotes, warn
 from snugfit.data.reasoning import REASONING_KEYS
 from snugfit.errors import InputError
-from snugfit.evaluating.scores import SampleResult
+from snugfit.evaluating.scores import SampleResult, count_cut_off
 from snugfit.files.rows import read_all_rows
 from snugfit.sampling.sampler import Gap, Prompt, SamplingSettings, with_system
 from snugfit.tasks.gaps import stops_of
@@ -150,6 +150,6 @@ def grade_all(
         warn(f"{prefix}{len(faults)} of {total} answers could not be graded, and are left out of the score.")
         for feedback in list(dict.fromkeys(fault.feedback for fault in faults))[:_FAULTS_NAMED]:
             warn(feedback)
-    if cut := sum(result.finish_reason == "length" and result.status != "passed" for result in results):
+    if cut := count_cut_off(results):
         warn(f"{prefix}{cut} of {total} answers had not finished at the token limit (--max-new-tokens), and fail.")
     return results

@@ -82,6 +82,8 @@ def collect(
     prompting = Prompting(settings, n, seed, system if model else None)
     check_options(prompting, limit, timeout, base_url, [model] if model else [])
     destination = Path(out).expanduser()
+    if destination.is_symlink():  # The rows go into the file that it points to, and the link stays.
+        destination = destination.resolve()
     _check_destination(destination, inputs=[tasks, samples])
     trust = Trust(sandbox, trust_remote_code)
     with interrupted_by([signal.SIGTERM]), ExitStack() as held:

@@ -14,7 +14,16 @@ from snugfit.console import note
 from snugfit.errors import InputError, os_errors_explained
 from snugfit.evaluating.answers import Prompting, TaskAnswer, grade_all, read_answers
 from snugfit.evaluating.saved_answers import SavedAnswers, default_folder
-from snugfit.evaluating.scores import Evaluation, compare, fast_p, interval, mean_similarity, pass_rates, tallies_of
+from snugfit.evaluating.scores import (
+    Evaluation,
+    compare,
+    count_cut_off,
+    fast_p,
+    interval,
+    mean_similarity,
+    pass_rates,
+    tallies_of,
+)
 from snugfit.evaluating.summary_files import claim_summary, save_summary
 from snugfit.files.python_rows import as_files
 from snugfit.runs import find_loadable
@@ -139,6 +148,7 @@ def evaluate(
         against=compare(results, sides[1][1], str(against), str(sides[1][0])) if against else None,
         results=results,
         edit_similarity=mean_similarity(results),
+        cut_off=count_cut_off(results),
     )
     if summary_file:
         save_summary(summary_file, evaluation)

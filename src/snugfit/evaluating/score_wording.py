@@ -29,6 +29,7 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
         lines.append(("similarity", f"{evaluation.edit_similarity:.1%}"))
     lines += [(f"fast_{p}", f"{share:.1%}") for p, share in (evaluation.fast_p or {}).items()]
     lines.append(("answers", ", ".join(f"{count} {status}" for status, count in statuses.most_common())))
+    lines += _cut_off_lines(evaluation.cut_off, "answers")
     for result in [result for result in evaluation.results if result.status != "passed"][:_FAILURES_SHOWN]:
         first = result.feedback.partition("\n\n")[0].replace("\n", "; ")
         # The feedback quotes the answer, whose escape codes must not reach the terminal.
@@ -38,6 +39,7 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
         verdict = "more than noise" if other.significant else "within noise"
         lines += [
             ("against", f"{other.model}: pass@1 {other.pass_at['1']:.1%} on {other.tasks} tasks"),
+            *_cut_off_lines(other.cut_off, "of its answers"),
             ("change", f"{100 * other.difference:+.1f} points, {verdict} (p = {other.p_value:.2g})"),
             ("gained", _listed(other.gained)),
             ("lost", _listed(other.lost)),
@@ -48,6 +50,10 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
     kinds = Counter({result.task_id: result.kind for result in evaluation.results}.values())
     lines.append(("judged", ", ".join(f"{kinds[kind]} {words}" for kind, words in _KINDS.items() if kinds[kind])))
     return [*lines, ("isolation", evaluation.isolation), ("samples", evaluation.samples)]
+
+
+def _cut_off_lines(count: int, whose: str) -> list[tuple[str, str]]:
+    return [("cut off", f"{count} {whose} failed unfinished, and might pass with more tokens")] if count else []
 
 
 def _listed(task_ids: list[str]) -> str:

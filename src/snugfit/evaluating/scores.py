@@ -54,6 +54,7 @@ class ModelComparison:
     # For tasks that are compared as text: the other model's edit similarity, and the test of the difference in it.
     edit_similarity: float | None = None
     similarity_p_value: float | None = None
+    cut_off: int = 0  # the other model's answers that failed, and had not finished at the limit on tokens
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Evaluation:
     edit_similarity: float | None = None  # the mean over the tasks whose answers are compared as text
     step: int | None = None  # the training step that the model's weights are from, if that is known
     weights_id: str | None = None  # A card or a report shows the score only for the weights that have this id.
+    cut_off: int = 0  # the answers that failed, and had not finished at the limit on tokens
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -95,6 +97,11 @@ def tallies_of(results: Sequence[SampleResult]) -> dict[str, Tally]:
     if not outcomes:
         raise SnugfitError(f"No answer could be graded. For task {results[0].task_id}: {results[0].feedback}")
     return {task_id: (len(passes), sum(passes)) for task_id, passes in outcomes.items()}
+
+
+def count_cut_off(results: Sequence[SampleResult]) -> int:
+    """Count the answers that lower the score, and might have passed with more tokens."""
+    return sum(one.finish_reason == "length" and one.status not in ("passed", "grader_error") for one in results)
 
 
 def pass_rates(tallies: Sequence[Tally]) -> dict[str, float]:
@@ -161,6 +168,7 @@ def compare(
         significant=p_value < 0.05,
         edit_similarity=mean_similarity(others),
         similarity_p_value=paired_p_value(gains, 100) if gains else None,
+        cut_off=count_cut_off(others),
     )
 
 
