@@ -10,7 +10,7 @@ import torch
 from exporting.programs import needs
 from exporting.tuned import logits, read_json, save_run, stock, with_adapter
 from safetensors.torch import load_file
-from tiny import save_tiny_model
+from tiny import save_tiny_model, write_jsonl
 from transformers import BitsAndBytesConfig
 
 import snugfit
@@ -88,6 +88,15 @@ def test_a_run_without_held_out_rows_or_its_data_is_measured_on_training_rows(cl
     runs.train(save_tiny_model("base").resolve(), "train.steps=4")
     Path("rows.jsonl").unlink()
     assert "keeps 100% of the gain on 12 training rows" in cli("export", "run").out
+
+
+def test_a_run_that_stored_no_rows_is_measured_on_its_data_unless_that_has_changed(unplanned):
+    train(save_tiny_model("base"), "train.steps=4")
+    stored = snugfit.export("run").verification
+    Path("run/sample_rows.json").unlink()
+    assert snugfit.export("run").verification == stored and stored.gain_kept
+    write_jsonl("rows.jsonl", runs.some_rows(30))
+    assert snugfit.export("run").verification.measured_on == "a sample question"
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("gguf", "auto"), ("gguf", "bf16"), ("merged", "f16")])

@@ -11,7 +11,7 @@ from snugfit.errors import InputError
 from snugfit.exporting.config_files import as_list, generation_settings
 from snugfit.exporting.library_internals import dora_magnitudes, is_transposed, lora_factors, lora_layers, lora_update
 from snugfit.exporting.replacing import open_base, with_parameters
-from snugfit.exporting.sample_rows import read_sample_rows
+from snugfit.exporting.sample_rows import SampleRows, read_sample_rows
 from snugfit.exporting.stored_adapter import StoredAdapter
 from snugfit.exporting.streamed_model import StreamedModel
 from snugfit.exporting.system_prompt import with_system_prompt
@@ -53,11 +53,15 @@ class TrainedModel(StreamedModel):
         self.training_renderer = load_renderer(source.tokenizer, trust_remote_code=source.trust_remote_code)
         self.system = system_prompt_of(source)
         self.renderer = with_system_prompt(self.training_renderer, self.system)
-        self.sample = read_sample_rows(source.run.path) if source.run else None
         self._originals: dict[str, LazyTensor] = {}  # the base's weights that `use_base_weights` has replaced
         # An answer ends at a token that ended one in training, or at one that the generation config names.
         configured = as_list(generation_settings(source).get("eos_token_id"))
         self.stop_ids = list(dict.fromkeys([*self.training_renderer.stop_ids, *configured]))
+
+    @cached_property
+    def sample(self) -> SampleRows | None:
+        run, trust = self.source.run, self.source.trust_remote_code
+        return read_sample_rows(run, trust_remote_code=trust) if run else None
 
     @cached_property
     def start(self) -> StreamedModel | None:

@@ -1,17 +1,21 @@
 """Keep a few of a run's rows in its folder, so that `export` can measure the gain without the run's data.
 
-The data may have moved since training, and preparing it again can take minutes and import the user's functions.
+The data may have moved since training, and preparing it again can take minutes.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
-from snugfit.data.preparing import Prepared
+from snugfit.console import note
+from snugfit.data.preparing import Prepared, prepare
 from snugfit.data.sample import Sample
+from snugfit.errors import SnugfitError
 from snugfit.files import write_text
+from snugfit.runs import RunFolder
 from snugfit.runs.stored_json import json_object_or_empty
 
 SAMPLE_ROWS_FILE = "sample_rows.json"
@@ -41,6 +45,29 @@ class SampleRows:
 
 def write_sample_rows(run: Path, data: Prepared, *, are_pairs: bool = False) -> None:
     """Store some validation rows in the run folder `run`. With `are_pairs`, a row is a chosen and a rejected answer."""
+    write_text(run / SAMPLE_ROWS_FILE, json.dumps(asdict(_choose_rows(data, are_pairs))) + "\n")
+
+
+def read_sample_rows(run: RunFolder, *, trust_remote_code: bool) -> SampleRows | None:
+    """Return the rows that training stored. If they are missing or damaged, choose them again from the run's data.
+
+    The result is None if that data has changed or is gone.
+    """
+    stored = json_object_or_empty(run.path / SAMPLE_ROWS_FILE)
+    with suppress(KeyError, TypeError):
+        return SampleRows([ScoredText(**text) for text in stored["texts"]], stored["rows"], stored["is_held_out"])
+    # The run may be someone else's, so it cannot grant trust, and its tools and rewards must not be imported.
+    recipe = run.recipe().replace({"trust_remote_code": trust_remote_code})
+    fingerprint = run.record().get("fingerprints", {}).get("data")
+    if fingerprint and not recipe.objective.rows_are_prompts:
+        note("Preparing the run's data, to measure the export on some of its rows")
+        with suppress(SnugfitError):
+            if (data := prepare(recipe)).fingerprint == fingerprint:
+                return _choose_rows(data, recipe.objective.record.rows == "pairs")
+    return None
+
+
+def _choose_rows(data: Prepared, are_pairs: bool) -> SampleRows:
     split = data.validation if len(data.validation) else data.train
     texts: list[ScoredText] = []
     rows = 0
@@ -49,17 +76,7 @@ def write_sample_rows(run: Path, data: Prepared, *, are_pairs: bool = False) -> 
         added = [_shortened(row[0], 1), _shortened(row[1], -1)] if are_pairs else [_shortened(row[-1], 1)]
         if _is_within_limits(texts + added):
             texts, rows = texts + added, rows + 1
-    sample = SampleRows([text for text in texts if text.scored], rows, split is data.validation)
-    write_text(run / SAMPLE_ROWS_FILE, json.dumps(asdict(sample)) + "\n")
-
-
-def read_sample_rows(run: Path) -> SampleRows | None:
-    """Return the rows that training stored in the run folder `run`, or None if the file is missing or damaged."""
-    stored = json_object_or_empty(run / SAMPLE_ROWS_FILE)
-    try:
-        return SampleRows([ScoredText(**text) for text in stored["texts"]], stored["rows"], stored["is_held_out"])
-    except (KeyError, TypeError):
-        return None
+    return SampleRows([text for text in texts if text.scored], rows, split is data.validation)
 
 
 def _shortened(sample: Sample, preference: int) -> ScoredText:
