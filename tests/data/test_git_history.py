@@ -137,3 +137,24 @@ def test_a_key_that_was_deleted_is_neither_cached_nor_trained_on(prepared):
     assert len(result.train) == 2 and body not in str(texts(result)) and len(result.manifest["secrets"]) == 2
     assert not any(body.encode() in path.read_bytes() for path in Path(".snugfit-cache").rglob("*.json*"))
     assert body in str(texts(prepared("git:repo", secrets="keep")))
+
+
+def test_a_run_that_was_committed_or_deleted_is_not_data(prepared):
+    run = {"run.json": '{"format": 1,\n "status": "finished"}', "recipe.yaml": "seed: 0\n", "adapter/notes.md": "Hi.\n"}
+    commit("Keep a run", {f"my runs/one/{name}": text for name, text in run.items()})
+    commit("Tune", {"my runs/one/recipe.yaml": "seed: 1\n", "a.py": "x = 1\n", "web/run.json": '{"port": 1}\n'})
+    git("rm", "-r", "my runs")
+    commit("Remove the run", {})
+    (answer,) = answers(prepared("git:repo"))
+    assert "a.py" in answer and "web/run.json" in answer and "my runs" not in answer
+
+
+def test_the_commits_that_data_where_excludes_are_not_sent(tiny_model):
+    for number in range(1, 9):
+        commit(f"Set {number}", {"a.py": f"x = {number}\n"}, author="Other" if number == 3 else "Dev")
+    keys = {"model": tiny_model, "data.train": "git:repo", "data.where.author": "Dev", "data.split": [0.7, 0.3, 0]}
+    here = snugfit.load_recipe(None, keys)
+    portable = make_portable(here)
+    (rows,) = (file for place, file in portable.files.items() if "data.train" in place)
+    assert "Set 3" not in rows.read_text() and "data.where excludes" in portable.outbox.describe()
+    assert snugfit.prepare(here.replace({"data.train": f"git:{rows}"})).fingerprint == snugfit.prepare(here).fingerprint

@@ -31,6 +31,15 @@ SECRETS = [
     ("SECRET_KEY: str = '", "k#9(f@2x!m" * 3, "'"),
     ('"{\\"token\\": \\"', BODY, '\\"}"'),
     ("Authorization: Bearer ", BODY, ""),
+    ("authorization: bearer ", BODY, ""),
+    ('os.getenv("API_KEY", "', BODY, '")'),
+    ("login --token ", BODY, ""),
+    ("<password>", BODY, "</password>"),
+    ("- name: DB_PASSWORD\n  value: ", BODY, ""),
+    ("curl -u me:", BODY, ""),
+    ("OPENAI_KEY = b'", BODY, "'"),
+    ('const API_KEY: &str = "', BODY, '";'),
+    ("\x1b[1m", "hf_" + BODY, "\x1b[0m"),
     ("redis://:", BODY, "@cache"),
     ("?auth%3D", TOKEN, "&page=2"),
     ('{"out": "first\\n', TOKEN, '"}'),
@@ -76,6 +85,11 @@ def test_every_kind_of_row_is_searched(prepared, kind):
     assert texts(dropped) == texts(kept)[:1] and dropped.manifest["counts"]["after_secret_filter"] == 1
 
 
+def test_a_key_that_shows_only_when_a_cell_is_parsed_is_redacted(prepared):
+    log = json.dumps(chat(f"api_key={BODY}", "No.")["messages"]).replace("=", "\\u003d")
+    assert "api_key=REDACTED" in texts(prepared([{"trajectory": log}]))[0]
+
+
 def test_tokenized_rows_cannot_be_redacted_and_are_dropped(prepared):
     rows = [{"input_ids": (ids := tiny_tokenizer().encode(text)), "labels": ids} for text in ("Clean text", TOKEN)]
     result = prepared(rows)
@@ -106,6 +120,7 @@ def test_the_place_is_told_and_the_value_is_not(cli, model_with, objective):
         "if line.startswith('-----BEGIN RSA PRIVATE" + " KEY-----'):\n    end = '-----END RSA PRIVATE KEY-----'",
         f"sha256 = '{BODY}'; NextToken = '{BODY}'; password = '$2b$12${BODY}'",
         "token = base64UrlEncodedHeaderValue\nimage_token = '<|reserved_special_128|>'",
+        f"PUBLIC_KEY = '{BODY}'; ENV GPG_KEY {BODY}; cache.get('key', '{BODY}')",
         "postgres://app:password123@localhost/app",
     ],
 )
@@ -124,7 +139,18 @@ def test_json_stays_valid_and_a_second_search_finds_nothing(before, secret, afte
 
 
 @pytest.mark.parametrize(
-    "unit", ["eyJ-aaaaaaaaaa", "-----BEGIN PRIVATE" + " KEY-----\n", "token=", "://a:", "Bearer a.", "sk-ant-", "=\\"]
+    "unit",
+    [
+        "token ",
+        "curl -u ",
+        "eyJ-aaaaaaaaaa",
+        "-----BEGIN PRIVATE" + " KEY-----\n",
+        "token=",
+        "://a:",
+        "Bearer a.",
+        "sk-ant-",
+        "=\\",
+    ],
 )
 def test_the_time_is_linear(unit):
     start = time.process_time()

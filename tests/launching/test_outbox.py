@@ -59,10 +59,63 @@ def test_rows_lose_their_keys_and_keep_their_tokens_and_split(tiny_model, name, 
     assert local.fingerprint == remote.fingerprint and local.manifest["counts"] == remote.manifest["counts"]
 
 
+@pytest.mark.parametrize("secrets", ["redact", "drop", "keep"])
+@pytest.mark.parametrize("name", ["rows.parquet", "rows.jsonl"])
+def test_rows_that_data_where_excludes_stay_here(tiny_model, name, secrets):
+    rows = [row | {"info": {"error": None}} for row in ROWS]
+    rows[::3] = [row | {"completion": "private", "info": {"error": "private"}} for row in rows[::3]]
+    if name == "rows.jsonl":
+        write_jsonl(name, rows)
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), name)
+    words = f"data.train={name}", f"data.secrets={secrets}", "data.where={info.error: null}"
+    here, there, _ = sent(f"model={tiny_model}", *words)
+    arrived = str(list(read_rows(Path(there.data.train), bool, print)))
+    assert "private" not in arrived.replace(there.data.train, "") and (BODY in arrived) == (secrets == "keep")
+    local, remote = snugfit.prepare(here), snugfit.prepare(there)
+    assert local.fingerprint == remote.fingerprint and local.manifest["counts"] == remote.manifest["counts"]
+
+
+def test_a_log_is_sent_according_to_the_reward_beside_it(tiny_model):
+    for reward, answer in enumerate([BODY, "Done."]):
+        steps = [{"source": "user", "message": "Go."}, {"source": "agent", "message": answer}]
+        files = {
+            "agent/trajectory.json": {"schema_version": "ATIF-v1.2", "steps": steps},
+            "verifier/reward.txt": reward,
+        }
+        for name, content in files.items():
+            Path(f"jobs/{reward}", name).parent.mkdir(parents=True)
+            Path(f"jobs/{reward}", name).write_text(json.dumps(content))
+    here, there, _ = sent(f"model={tiny_model}", "data.train=jobs/*/agent/trajectory.json", "data.where.reward=1")
+    assert leaks() == [] and snugfit.prepare(here).fingerprint == snugfit.prepare(there).fingerprint
+
+
+def test_the_repository_of_an_excluded_task_stays_here(tiny_model):
+    tasks = [
+        {"task_id": name, "prompt": "Go.", "command": "true", "answer_file": "a", "repository": name} for name in "ab"
+    ]
+    for name in "ab":
+        Path(name).mkdir()
+        Path(name, f"{name}.py").write_text("x = 1")
+    words = f"data.train={write_jsonl('tasks.jsonl', tasks)}", "objective.name=grpo", "data.where.task_id=a"
+    here, there, names = sent(f"model={tiny_model}", *words)
+    assert names & {"a.py", "b.py"} == {"a.py"}
+    assert snugfit.prepare(here).fingerprint == snugfit.prepare(there).fingerprint
+
+
+def test_a_recipe_that_the_user_put_where_the_job_goes_is_not_replaced(cli, tiny_model):
+    Path("out/snugfit-job").mkdir(parents=True)
+    (mine := Path("out/snugfit-job/recipe.yaml")).write_text("seed: 1")
+    words = f"model={tiny_model}", f"data.train={write_jsonl('rows.jsonl', ROWS)}", "hardware.gpu=t4"
+    assert cli("launch", *words, "--on", "modal", "--dry-run", "--out", "out").code == 2
+    assert mine.read_text() == "seed: 1"
+
+
 @pytest.mark.parametrize("key", ["eval.tasks", "data.train"])
 def test_a_tasks_repository_is_filtered_and_listed(cli, key):
     files = {"a.py": f"KEY = '{TOKEN}'", "b.py": "x = 1", "fixtures/rows.csv": "a,b", ".gitignore": "local*\n"}
     private = {".env": "A=1", "local.txt": "mine", ".git/config": "[core]", "deep/id_rsa": "key"}
+    private |= {"prod.env": "A=1", ".envrc": "export A=1", ".pgpass": "host:1:db:me:word"}
     for name, text in (files | private).items():
         Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
         Path("repo", name).write_text(text)

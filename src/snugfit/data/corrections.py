@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import InputError
-from snugfit.files.secret_kinds import KINDS, SecretKind
+from snugfit.files.secret_kinds import KEY_FILES, KINDS, SecretKind
 from snugfit.runs import RunFolder
 
 # Add an entry with each such correction. Each run stores the number of the rules that it follows.
@@ -34,6 +34,7 @@ class Rules:
 
     rendering: str = RENDERING
     secret_kinds: tuple[SecretKind, ...] = KINDS
+    key_files: re.Pattern[str] = KEY_FILES
     searches_every_column: bool = True  # for secrets, and not only the text that is trained on
     drops_eval_tasks: bool = True
     drops_held_out_rows: bool = True  # from training, if `data.validation` or `data.test` has them too
@@ -64,6 +65,10 @@ CURRENT_RULES = Rules()
 _RULES_OF_4 = Rules(
     rendering="4",
     secret_kinds=tuple(SecretKind(name, (), re.compile(pattern)) for name, pattern in _PATTERNS_OF_4.items()),
+    key_files=re.compile(
+        r"\.env(\.(?!example|sample|template).*)?|\.netrc|\.pypirc|\.git-credentials|credentials(\.json)?"
+        r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(pem|key|p12|pfx|jks|tfstate)"
+    ),
     searches_every_column=False,
     drops_eval_tasks=False,
     drops_held_out_rows=False,

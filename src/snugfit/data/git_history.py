@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from filelock import FileLock
 
 from snugfit.console import ProgressNotes
 from snugfit.data.corrections import CURRENT_RULES, Rules
+from snugfit.data.own_output import HEAD_BYTES, is_in_own_output
 from snugfit.data.repository import is_bare_repository, why_path_skipped, why_text_skipped
 from snugfit.errors import InputError
 from snugfit.files import cache_folder, new_file
@@ -29,7 +31,7 @@ from snugfit.recipe.schema import Data
 from snugfit.text import did_you_mean
 
 MOST_COMMITS, MOST_FILES, MOST_CHANGED_LINES, MOST_FILE_BYTES = 50_000, 20, 1000, 2**20
-_FORMAT = 1  # Raise this when the rows change, since it is in the name of their file.
+_FORMAT = 2  # Raise this when the rows change, since it is in the name of their file.
 _CHARACTERS_PER_TOKEN = 2.5  # Code has about 3.5, so a row of this size nearly always fits.
 _MARGINS = (MOST_FILE_BYTES, 60, 20, 3)  # How many lines around each change may be shown, from the most to the fewest.
 _BOT = re.compile(r"\[bot\]|(^|[\s<_-])bot([\s@>_-]|$)|dependabot|renovate|github-actions|pre-commit-ci", re.IGNORECASE)
@@ -70,16 +72,17 @@ def history_file(source: str, data: Data, rules: Rules = CURRENT_RULES) -> Path:
 
     with ExitStack() as held:
         redacts = data.secrets in ("redact", "drop") and rules.searches_every_column
-        history = _History(path, round(data.max_length * _CHARACTERS_PER_TOKEN), redacts, held)
+        history = _History(path, round(data.max_length * _CHARACTERS_PER_TOKEN), rules, redacts, held)
         commits = history.commits(revision)
         # A shallow clone has the same newest commit as a whole one, but fewer commits.
-        name = f"{commits[-1][0]}-{len(commits)}-{data.max_length}-{_FORMAT}{'-redacted' if redacts else ''}"
+        name = f"{commits[-1][0]}-{len(commits)}-{data.max_length}-{_FORMAT}-{rules.rendering}"
+        name += "-redacted" if redacts else ""
         file = cache_folder().absolute() / "history" / name / "commits.jsonl"
         file.parent.mkdir(parents=True, exist_ok=True)
         held.enter_context(FileLock(file.with_suffix(".lock")))
         if not file.is_file():
             progress = ProgressNotes()
-            with new_file(file) as partial, partial.open("w", encoding="utf-8") as rows:
+            with new_file(file) as unfinished, unfinished.open("w", encoding="utf-8") as rows:
                 for number, commit in enumerate(commits, start=1):
                     progress.update(f"Reading {path}: {number:,} of {len(commits):,} commits")
                     rows.write(json.dumps(history.row(*commit)) + "\n")
@@ -96,8 +99,8 @@ def with_prompt_and_answer(row: dict[str, Any]) -> dict[str, Any]:
 class _History:
     """Reads one repository with git. The code and the diff of a row together get about `budget` characters."""
 
-    def __init__(self, path: Path, budget: int, redacts: bool, held: ExitStack) -> None:
-        self._path, self._budget, self._redacts = path, budget, redacts
+    def __init__(self, path: Path, budget: int, rules: Rules, redacts: bool, held: ExitStack) -> None:
+        self._path, self._budget, self._rules, self._redacts = path, budget, rules, redacts
         options = (word for setting in _SETTINGS for word in ("-c", setting))
         self._command = ["git", "-C", str(path), "--literal-pathspecs", *options]
         # Inside a git hook, these variables would name another repository.
@@ -129,7 +132,7 @@ class _History:
         changes, _ = self._diff(parents, commit)
         if not (message and changes):
             return row | {"left_out": "empty_filter"}
-        named = [one for one in changes if set(one.modes) <= _FILE_MODES and not any(map(why_path_skipped, one.paths))]
+        named = self._without_own_output(list(filter(self._may_be_source, changes)), parents, commit)
         if len(named) > MOST_FILES:
             return row | {"left_out": "huge_commit_filter"}
 
@@ -156,6 +159,25 @@ class _History:
         row |= {"message": message, "code": code, "diff": diff, "skipped_files": len(changes) - len(before)}
         return marked(row) if self._redacts else row
 
+    def _may_be_source(self, change: _FileChange) -> bool:
+        is_file = set(change.modes) <= _FILE_MODES
+        return is_file and not any(why_path_skipped(path, self._rules) for path in change.paths)
+
+    def _without_own_output(self, changes: list[_FileChange], parent: str, commit: str) -> list[_FileChange]:
+        """Leave out the changes to what snugfit wrote, such as a run folder that was committed or deleted."""
+        before, after = cache(partial(self._head, parent)), cache(partial(self._head, commit))
+        return [
+            one
+            for one in changes
+            if not (is_in_own_output(Path(one.paths[0]), before) or is_in_own_output(Path(one.paths[1]), after))
+        ]
+
+    def _head(self, commit: str, path: Path) -> bytes:
+        """Return the beginning of a file as it is in a commit, or nothing if it is not there."""
+        if "\n" in str(path):  # Git would take this for two requests.
+            return b""
+        return (self._object(f"{commit}:{path.as_posix()}") or b"")[:HEAD_BYTES]
+
     def _is_skipped(self, text: str, suffix: str) -> bool:
         # A diff may show some lines of a private key without its first, by which it would be recognised.
         has_key = self._redacts and "PRIVATE KEY" in text and PRIVATE_KEY in kinds_in(text)
@@ -176,11 +198,16 @@ class _History:
     def _blob(self, name: str) -> bytes:
         if not name.strip("0"):  # The file does not exist on this side of the commit.
             return b""
+        if (content := self._object(name)) is None:
+            raise InputError(f"{self._path} lacks the object {name}. Clone it again, without --filter.")
+        return content
+
+    def _object(self, name: str) -> bytes | None:
         self._blobs.stdin.write(f"{name}\n".encode())
         self._blobs.stdin.flush()
-        if len(header := self._blobs.stdout.readline().split()) < 3:
-            raise InputError(f"{self._path} lacks the object {name}. Clone it again, without --filter.")
-        return self._blobs.stdout.read(int(header[2]) + 1)[:-1]
+        # Git's answer ends with the object's size, or with a word such as "missing".
+        size = self._blobs.stdout.readline().rpartition(b" ")[2].strip()
+        return self._blobs.stdout.read(int(size) + 1)[:-1] if size.isdigit() else None
 
     def _git(self, *words: str) -> bytes:
         done = subprocess.run([*self._command, *words], capture_output=True, env=self._environment, check=False)

@@ -5,7 +5,7 @@ Otherwise a run inside the folder that it trains on would change its own data, a
 
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from snugfit.recipe import Recipe
 
 TASK_COPY = re.compile(r"\.repository-[0-9a-f]{12}")  # `snugfit tasks` keeps a copy of the repository in such a folder.
 DUMP_START = re.compile(rb'\{"input_ids": \[|\Z')
-_HEAD_BYTES = 2**16
+HEAD_BYTES = 2**16
 _NAME = re.compile(
     rf"\..+\.(partial|replaced|lock)|\.lock|{TASK_COPY.pattern}|{OBJECTS_FOLDER}|snugfit-(job|dataset|results)"
     r"|.+-[0-9a-f]{8}\.bundle|snugfit-.+\.whl"
@@ -44,20 +44,24 @@ _FILE_MARKS = {
     ".partial": _SAVED_ANSWERS,
     ".cut": _SAVED_ANSWERS,
     ".html": " · snugfit</title>".encode(),
+    ".ipynb": rb'"# Fine-tune [\w-]+ with snugfit\\n"',
     ".yaml": rb"\Aname: snugfit-",  # a job for SkyPilot
 }
 _TOP_KEY = re.compile(rb"^([\w-]+)[\w.]*:", re.MULTILINE)
 
+ReadHead = Callable[[Path], bytes]  # It does as `head_of` does, but the files need not be on a disk.
+
 
 def is_own_output(path: Path) -> bool:
     """Return whether snugfit wrote this file or folder. The rows of `snugfit collect` are data, and do not count."""
-    if _NAME.fullmatch(path.name) or (_IN_A_RUN.fullmatch(path.name) and _is_marked(path.parent, _RUN_MARKS)):
-        return True
     if path.is_dir():
-        return _is_marked(path, _FOLDER_MARKS) or path.resolve() == cache_folder().resolve()
-    if path.suffix == ".jsonl" and path.stem in SPLITS and has_dump(path.parent):
-        return True
-    return path.suffix in _FILE_MARKS and re.search(_FILE_MARKS[path.suffix], head_of(path)) is not None
+        return _is_own_folder(path, head_of) or path.resolve() == cache_folder().resolve()
+    return _is_own_file(path, head_of) or (path.suffix == ".jsonl" and path.stem in SPLITS and has_dump(path.parent))
+
+
+def is_in_own_output(file: Path, head: ReadHead) -> bool:
+    """Return whether snugfit wrote a file or a folder above it. `file` is relative to a tree, such as a commit's."""
+    return _is_own_file(file, head) or any(_is_own_folder(folder, head) for folder in file.parents[:-1])
 
 
 def is_recipe(path: Path) -> bool:
@@ -85,14 +89,29 @@ def head_of(file: Path) -> bytes:
     try:
         if file.is_file():
             with file.open("rb") as stream:
-                return stream.read(_HEAD_BYTES)
+                return stream.read(HEAD_BYTES)
     except OSError:
         pass
     return b""
 
 
-def _is_marked(folder: Path, marks: dict[str, bytes]) -> bool:
-    return any(re.search(pattern, head_of(folder / name)) for name, pattern in marks.items())
+def _is_own_folder(folder: Path, head: ReadHead) -> bool:
+    return _has_own_name(folder, head) or _is_marked(folder, _FOLDER_MARKS, head)
+
+
+def _is_own_file(file: Path, head: ReadHead) -> bool:
+    pattern = _FILE_MARKS.get(file.suffix)
+    return _has_own_name(file, head) or bool(pattern and re.search(pattern, head(file)))
+
+
+def _has_own_name(path: Path, head: ReadHead) -> bool:
+    if _IN_A_RUN.fullmatch(path.name):
+        return _is_marked(path.parent, _RUN_MARKS, head)
+    return _NAME.fullmatch(path.name) is not None
+
+
+def _is_marked(folder: Path, marks: dict[str, bytes], head: ReadHead) -> bool:
+    return any(re.search(pattern, head(folder / name)) for name, pattern in marks.items())
 
 
 def _below(folder: Path, path: Path) -> Iterable[Path]:

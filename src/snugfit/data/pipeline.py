@@ -135,6 +135,7 @@ class Pipeline:
         for place, content, group, remarks, left_out, secrets in self._read_files(files):
             report.loaded += 1
             progress.update(f"Preparing: {report.loaded:,} rows read")
+            selection.where.has_missed_rows |= left_out == "where_filter"
             if left_out or not (isinstance(content, BadRowError) or selection.where.keeps(content)):
                 report.drop(left_out or "where_filter", place)
                 continue

@@ -42,10 +42,6 @@ _GENERATED_MARK = re.compile(
     r"^\W+.*(@generated|auto-?generated|automatically generated|generated (by|from|code|file)|do not edit)",
     re.IGNORECASE,
 )
-_SECRET_NAME = re.compile(
-    r"\.env(\.(?!example|sample|template).*)?|\.netrc|\.pypirc|\.git-credentials|credentials(\.json)?"
-    r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(pem|key|p12|pfx|jks|tfstate)"
-)
 _KEY_FILE_START = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 Ignores = list[tuple[Path, GitIgnoreSpec]]
@@ -91,8 +87,8 @@ def project_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def has_secret_name(path: Path) -> bool:
-    return _SECRET_NAME.fullmatch(path.name) is not None
+def has_secret_name(path: Path, rules: Rules = CURRENT_RULES) -> bool:
+    return rules.key_files.fullmatch(path.name) is not None
 
 
 def without_skipped(verdicts: Iterable[tuple[Path, str | None]], report: DataReport) -> list[Path]:
@@ -113,7 +109,7 @@ def without_skipped(verdicts: Iterable[tuple[Path, str | None]], report: DataRep
 
 def why_skipped(path: Path, rules: Rules = CURRENT_RULES) -> str | None:
     """Return the reason not to train on a file, as a key of `REASONS`, or None to train on it."""
-    if reason := _why_name_skipped(path):
+    if reason := _why_name_skipped(path, rules):
         return reason
     if rules.skips_recipes and is_recipe(path):
         return "recipe"
@@ -144,9 +140,10 @@ def why_text_skipped(text: str, suffix: str) -> str | None:
     return None
 
 
-def why_path_skipped(path: str) -> str | None:
+def why_path_skipped(path: str, rules: Rules) -> str | None:
     """Return the reason not to train on a file, as far as its path inside a repository tells."""
-    return next(filter(None, map(_why_folder_name_skipped, path.split("/")[:-1])), _why_name_skipped(Path(path)))
+    reasons = filter(None, map(_why_folder_name_skipped, path.split("/")[:-1]))
+    return next(reasons, _why_name_skipped(Path(path), rules))
 
 
 def is_bare_repository(folder: Path) -> bool:
@@ -154,8 +151,8 @@ def is_bare_repository(folder: Path) -> bool:
     return (folder / "HEAD").is_file() and (folder / "objects").is_dir() and (folder / "refs").is_dir()
 
 
-def _why_name_skipped(path: Path) -> str | None:
-    if has_secret_name(path):
+def _why_name_skipped(path: Path, rules: Rules) -> str | None:
+    if has_secret_name(path, rules):
         return "secret"
     if _GENERATED_NAME.fullmatch(path.name):
         return "generated"

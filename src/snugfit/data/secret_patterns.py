@@ -1,7 +1,7 @@
 """Apply `data.secrets` to rows and to the examples that are made of them. `files/redacting.py` does the searching."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ __all__ = ["SecretFilter", "redact_text"]
 
 
 class SecretFilter:
-    """Searches a row twice: as it was read, and as the example that templates and parsed JSON text have made of it.
+    """Searches a row as it was read, and then the new texts that templates and parsed JSON text have made of it.
 
     Stored and uploaded copies of the rows get the first search too, so they give the same tokens as the originals.
     """
@@ -22,10 +22,13 @@ class SecretFilter:
     def __init__(self, action: str, rules: Rules, decode: Callable[[list[int]], str]) -> None:
         self._action, self._kinds, self._decode = action, rules.secret_kinds, decode
         self._searches_rows = action in ("redact", "drop") and rules.searches_every_column
+        self._clean: set[str] = set()  # The latest row's texts that hold no secret need no second search.
 
     def read(self, row: Any) -> tuple[Any, tuple[str, ...]]:
         """Return the row to convert, and the kinds of secret that have been taken out of it."""
-        return unmarked(marked(row) if self._searches_rows else row)
+        row, removed = unmarked(marked(row) if self._searches_rows else row)
+        self._clean = set(_texts_in(row)) if self._searches_rows and not removed else set()
+        return row, removed
 
     def apply(
         self, example: Example, removed: tuple[str, ...], notes: Counter[str]
@@ -55,11 +58,26 @@ class SecretFilter:
 
     def _secrets_in(self, example: Chat | Text) -> dict[str, str]:
         found: dict[str, str] = {}
-        if isinstance(example, Text) or kinds_in([example.messages, example.tools, example.rejected], self._kinds):
+        if kinds_in([_without(part, self._clean) for _, part in _parts(example)], self._kinds):
             for name, part in _parts(example):
                 for kind in kinds_in(part, self._kinds):
                     found.setdefault(kind, name)
         return found
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _without(part: Any, clean: set[str]) -> Any:
+    """Return a text or a turn without the texts in `clean`. A call's arguments stay, since their names count too."""
+    if isinstance(part, dict):
+        return {name: item for name, item in part.items() if not (isinstance(item, str) and item in clean)}
+    return None if isinstance(part, str) and part in clean else part
 
 
 def _parts(example: Chat | Text) -> list[tuple[str, Any]]:

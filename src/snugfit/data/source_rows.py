@@ -11,7 +11,7 @@ from snugfit.data.git_history import MOST_COMMITS, with_prompt_and_answer
 from snugfit.data.row_formats import RowFormats
 from snugfit.data.secret_patterns import SecretFilter
 from snugfit.data.sources import SourceFile
-from snugfit.files import read_text
+from snugfit.data.where import EXCLUDED
 from snugfit.files.bad_rows import BadRowError
 from snugfit.files.rows import read_rows
 
@@ -40,11 +40,11 @@ def data_rows(
     seeded_hash: Callable[[bytes], int],
 ) -> Iterator[SourceRow]:
     """Yield the rows of a data file. A log of an agent becomes a row for each of its chats."""
-    beside = {"reward": read_text(file.reward_file).strip()} if file.reward_file else {}
+    beside = file.columns_beside()
     for place, as_read in read_rows(file.path, formats.knows, report.warn) if file.rows is None else file.rows:
         row, held = secrets.read(as_read)
-        if held and not any(row.values()):  # `launch` has left its content out.
-            yield SourceRow(place, row, left_out="secret_filter")
+        if held and not any(row[name] for name in row.keys() - {"commit"}):  # `launch` has left its content out.
+            yield SourceRow(place, row, left_out=_filter_of_launch(held))
         elif not (isinstance(row, dict) and names_a_log(row)):
             yield SourceRow(place, row, secrets=held)
         elif formats.knows_columns(name for name, value in row.items() if value not in (None, "")):
@@ -82,7 +82,11 @@ def commit_rows(file: SourceFile, secrets: SecretFilter, report: DataReport) -> 
         group = age * share + int.from_bytes(hashlib.sha256(str(row["commit"]).encode()).digest()) % share
         left_out = row["left_out"] if str(row.get("left_out")) in FILTERS else None
         if held and "diff" not in row:  # `launch` has left its content out.
-            left_out = left_out or "secret_filter"
+            left_out = left_out or _filter_of_launch(held)
         remarks = (_PART_OF_COMMIT,) if row.get("skipped_files") else ()
         place = f"{file.repository}, commit {row['commit']!s:.12}"
         yield SourceRow(place, with_prompt_and_answer(row), group, remarks, left_out, held)
+
+
+def _filter_of_launch(held: tuple[str, ...]) -> str:
+    return "where_filter" if EXCLUDED in held else "secret_filter"

@@ -14,7 +14,7 @@ from snugfit.data.git_history import history_file
 from snugfit.data.own_output import matches_of
 from snugfit.data.repository import is_bare_repository, source_files, why_skipped, without_skipped
 from snugfit.errors import InputError
-from snugfit.files.decoding import UNREADABLE, reporting_failures
+from snugfit.files.decoding import UNREADABLE, read_text, reporting_failures
 from snugfit.files.hub import load_hub_split
 from snugfit.files.rows import Fields, KnowsColumns, holds_rows
 from snugfit.recipe.resolving import HISTORY_PREFIX
@@ -37,6 +37,10 @@ class SourceFile:
         """If this is the log of a trial that Harbor ran, return the file in which its verifier left the reward."""
         is_log = self.path.parent.name == "agent" and self.path.name.startswith("trajectory")
         return file if is_log and (file := self.path.parents[1] / "verifier" / "reward.txt").is_file() else None
+
+    def columns_beside(self) -> dict[str, str]:
+        """Return the columns that an agent's log gets from the files around it."""
+        return {"reward": read_text(self.reward_file).strip()} if self.reward_file else {}
 
     def digest(self) -> str:
         if self.rows is not None:

@@ -7,6 +7,8 @@ from snugfit.data.fields import plain_key, with_plain_keys
 from snugfit.errors import InputError
 from snugfit.text import suggestion
 
+# `launch` sends this in `HELD_COLUMN`, and nothing else, for a row that does not meet `data.where`.
+EXCLUDED = "not meeting data.where"
 _ABSENT = object()
 _MOST_SHOWN = 8  # values of a column, in an error message
 
@@ -19,6 +21,7 @@ class RowFilter:
         self._seen: dict[str, dict[Any, str]] = {name: {} for name in self._allowed}  # some values of each column
         self._columns: list[str] = []
         self._has_kept = False
+        self.has_missed_rows = False  # whether `launch` has left some out, which may have had the columns
 
     def keeps(self, row: Any) -> bool:
         """Return whether the row meets every condition. A column that it lacks counts as null."""
@@ -38,6 +41,8 @@ class RowFilter:
 
     def check(self, split: str) -> None:
         """Refuse a condition on a column that no row of the split has, and conditions that no row meets."""
+        if self.has_missed_rows:
+            return
         for name in (name for name, seen in self._seen.items() if not seen):
             raise InputError(
                 f"`data.where` names the column `{name}`, which no row of `data.{split}` has."

@@ -46,12 +46,10 @@ def as_files(given: Any, key: str, *, redacts: bool = False) -> Any:
         return os.fspath(given)
     if isinstance(given, str) and given in _originals:
         return _copy_of(_originals[given], key, redacts)
-    if isinstance(given, list | tuple):
-        if given and isinstance(given[0], Mapping | list):
-            return _stored(given, key, redacts)
-        return [as_files(source, key, redacts=redacts) for source in given]
-    if _is_table(given):
+    if _is_table(given) or _is_list_of_rows(given):
         return _stored(given, key, redacts)
+    if isinstance(given, list | tuple):
+        return [as_files(source, key, redacts=redacts) for source in given]
     if isinstance(given, Mapping) and any(map(_is_table, given.values())):
         splits = ", ".join(map(str, given))
         raise InputError(f"`{key}` is a set of splits ({splits}). Give one, as in data[{next(iter(given))!r}].")
@@ -61,6 +59,20 @@ def as_files(given: Any, key: str, *, redacts: bool = False) -> Any:
             "datasets.Dataset or a DataFrame. For a stream of rows, pass list(rows)."
         )
     return given
+
+
+@contextmanager
+def as_passing_file(given: Any, key: str) -> Iterator[Any]:
+    """Do as `as_files` does, for rows that are read only once. Their file is deleted when the block ends."""
+    if not (_is_table(given) or _is_list_of_rows(given)):
+        yield as_files(given, key)
+        return
+    with _written(given, key) as written:
+        yield str(written)
+
+
+def _is_list_of_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping | list)
 
 
 def _is_a(value: Any, library: str, name: str) -> bool:
@@ -73,16 +85,24 @@ def _is_table(value: Any) -> bool:
     return any(_is_a(value, *kind) for kind in kinds.items())
 
 
-def _stored(rows: Any, key: str, redacts: bool) -> str:
-    """Write the rows to the cache, and return the file's path."""
+@contextmanager
+def _written(rows: Any, key: str) -> Iterator[Path]:
+    """Yield a file in a scratch folder that has the rows as they are, and that is named for `key`."""
     if not len(rows):
         raise InputError(f"`{key}` has no rows. If it was filtered, check the filter.")
     with _scratch_folder() as scratch:
         with (written := scratch / "rows").open("wb") as file:
             suffix = _write(rows, file, key)
+        yield written.replace(scratch / f"{key}.{suffix}")
+
+
+def _stored(rows: Any, key: str, redacts: bool) -> str:
+    """Write the rows to the cache, and return the file's path."""
+    with _written(rows, key) as written:
         if not needs_copy(written, None, marked):
-            return _published(written, f"{key}.{suffix}")
-        original = _Original(tempfile.TemporaryFile(dir=scratch.parent), suffix)  # noqa: SIM115 (it stays open)
+            return _published(written, written.name)
+        unnamed = tempfile.TemporaryFile(dir=written.parents[1])  # noqa: SIM115 (it stays open)
+        original = _Original(unnamed, written.suffix)
         atexit.register(original.file.close)
         with written.open("rb") as file:
             shutil.copyfileobj(file, original.file)
@@ -97,7 +117,7 @@ def _copy_of(original: _Original, key: str, redacts: bool) -> str:
             shutil.copyfileobj(original.file, file)
         if redacts:
             write_copy(written, scratch / "redacted", None, marked)
-        path = _published(scratch / "redacted" if redacts else written, f"{key}.{original.suffix}")
+        path = _published(scratch / "redacted" if redacts else written, f"{key}{original.suffix}")
     _originals[path] = original
     return path
 

@@ -9,6 +9,12 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 PRIVATE_KEY = "a private key"
+# Files of these names exist to hold secrets.
+KEY_FILES = re.compile(
+    r"\.env(\.(?!example|sample|template).*)?|(?!.*(example|sample|template)).+\.env|\.envrc"
+    r"|[._]netrc|\.pypirc|\.pgpass|\.htpasswd|\.git-credentials|credentials(\.json)?"
+    r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(pem|key|p12|pfx|jks|ppk|tfstate|tfstate\.backup)"
+)
 
 _PLACEHOLDER = re.compile(
     r"example|redacted|placeholder|change[_-]?me|your[_-]|[_-]here\b|x{6}|[*.]{3}|^[0_-]+$"
@@ -25,15 +31,20 @@ _LETTERS = re.compile(r"[A-Z][a-z]{2,}|[a-z]{3,}|(?<![a-z])[A-Z]{3,}(?![a-z])")
 _UNSPEAKABLE = re.compile(r"^[^aeiouy]+$|[^aeiouy]{5}|q(?!u)|[jvwxz][jkqvxz]", re.IGNORECASE)
 _SECRET_NAME = re.compile(
     r"((api|access|secret|private|auth|account|client|license|encryption|signing|master|subscription)[ _-]?key"
-    r"|secret(_key_base)?|token|passw(or)?d|passphrase|[_-](pass|pwd))[\\\"'\]]*\s*(:\s*\w+\s*)?$",
+    r"|secret(_key_base)?|token|passw(or)?d|passphrase|[_-](pass|pwd)|(?-i:[A-Z]_KEY))[\\\"'\]]*\s*(:\s*&?\w+\s*)?$",
     re.IGNORECASE,
 )
-# These tokens number a page or a request, or belong to a tokenizer. They open nothing.
+# These tokens and keys number a page or a request, belong to a tokenizer, or are public. They open nothing.
 _OTHER_TOKEN = re.compile(
     r"(next|page|pagination|continuation|sync|request|idempotency|client|creation|change|lock|task|public[_-]?key"
-    r"|[be]os|pad|unk)[_-]?token\W*$",
+    r"|[be]os|pad|unk)[_-]?token\W*$"
+    r"|(pub(lic|lishable)?|gpg|pgp|site|host|cache|storage|idempotency|partition|primary|object|s3)_key\W*$",
     re.IGNORECASE,
 )
+# A word also starts after a terminal's colour code, and after an escape in a URL.
+_WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=[\d\[]m)|(?<=%[0-9A-F]{2}))"
+_NAMED = "a key or password given to a name such as api_key"
+_BARE_VALUE = r"(?P<secret>[A-Za-z0-9+/_-]{20,}+={0,2}+)(?![(\[]|\.\w)"
 _NAME_CHARACTERS = 48  # how far before a value its name is looked for
 
 
@@ -73,7 +84,8 @@ def _is_random(match: re.Match[str]) -> bool:
 
 
 def _is_named_secret(match: re.Match[str]) -> bool:
-    name = match.string[max(0, match.start() - _NAME_CHARACTERS) : match.start()]
+    end = match.start("joiner")
+    name = match.string[max(0, end - _NAME_CHARACTERS) : end]
     return bool(_SECRET_NAME.search(name)) and not _OTHER_TOKEN.search(name) and _is_random(match)
 
 
@@ -93,14 +105,14 @@ def _has_key_material(match: re.Match[str]) -> bool:
 def _token(name: str, prefixes: str, body: str, *, starts_word: bool = False) -> SecretKind:
     """Return a kind that is known by its prefix. A short prefix needs `starts_word`, since other words contain it."""
     hints = tuple(prefixes.split())
-    start = "(?<![A-Za-z0-9])" if starts_word else ""
+    start = _WORD_START if starts_word else ""
     return SecretKind(name, hints, re.compile(f"{start}(?P<prefix>{'|'.join(map(re.escape, hints))}){body}"), _is_token)
 
 
 def _named(value: str) -> SecretKind:
     # The value is only looked at, since another name and value may begin inside it.
-    pattern = re.compile(rf"[:=](?=[=>]?[ \t]{{0,8}}{value})")
-    return SecretKind("a key or password given to a name such as api_key", (), pattern, _is_named_secret, True)
+    pattern = re.compile(rf"(?P<joiner>[:=])(?=[=>]?[ \t]{{0,8}}{value})")
+    return SecretKind(_NAMED, (), pattern, _is_named_secret, True)
 
 
 # Each pattern takes linear time: a repetition is bounded, or else nothing after it can fail and have it tried again.
@@ -147,11 +159,31 @@ KINDS = (
     ),
     SecretKind(
         "a token in an Authorization header",
-        ("Bearer ", "Basic "),
-        re.compile(r"(?:Bearer|Basic) (?P<secret>[\w+/~-]{20,}+(?:\.[\w+/~-]++)*+={0,2})", re.ASCII),
+        ("earer ", "Basic "),
+        re.compile(r"(?:[Bb]earer|Basic) (?P<secret>[\w+/~-]{20,}+(?:\.[\w+/~-]++)*+={0,2})", re.ASCII),
         _is_random,
         may_recur=True,
     ),
-    _named(r"""\\{0,7}["'`](?P<secret>(?:[!#-&(-\[\]-_a-~]{16,128}+|[A-Za-z0-9+/._-]{129,}+={0,2}))\\{0,7}["'`]"""),
-    _named(r"(?P<secret>[A-Za-z0-9+/_-]{20,}+={0,2}+)(?![(\[]|\.\w)"),
+    _named(
+        r"""[br]?\\{0,7}["'`](?P<secret>(?:[!#-&(-\[\]-_a-~]{16,128}+|[A-Za-z0-9+/._-]{129,}+={0,2}))\\{0,7}["'`]"""
+    ),
+    _named(_BARE_VALUE),
+    # The name is followed by a comma as in getenv("KEY", ...), a space as in --token, an XML tag's end, or `value:`.
+    SecretKind(
+        _NAMED,
+        (),
+        re.compile(
+            r"(?:[Kk]ey|KEY|[Tt]oken|TOKEN|[Ss]ecret|SECRET|[Pp]assword|PASSWORD)"
+            rf"""(?=(?P<joiner>\\?["'], ?| |>|[\\"',\s]{{1,40}}value\\?["']?: ?)\\?["']?{_BARE_VALUE})"""
+        ),
+        _is_named_secret,
+        may_recur=True,
+    ),
+    SecretKind(
+        "a password on a command line",
+        ("curl ",),
+        re.compile(r""" (?:-u|--user) ["']?[\w.@-]{0,128}+:(?P<secret>[\w+/=-]{16,})"""),
+        _is_random,
+        may_recur=True,
+    ),
 )

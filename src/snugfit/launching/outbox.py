@@ -11,17 +11,20 @@ from pathlib import Path
 from typing import IO, Any
 
 from snugfit.console import format_count, warn
+from snugfit.data.agent_logs import names_a_log
 from snugfit.data.fields import with_plain_keys
 from snugfit.data.repository import REASONS
+from snugfit.data.sources import SourceFile
 from snugfit.data.token_rows import read_tokens
 from snugfit.data.tokenizing import Codec, load_tokenizer
+from snugfit.data.where import EXCLUDED, RowFilter
 from snugfit.errors import InputError
 from snugfit.files.bad_rows import BadRowError
 from snugfit.files.decoding import UNREADABLE, compressor_for, open_bytes, reporting_failures
 from snugfit.files.python_functions import MOVE_TO_A_FILE
 from snugfit.files.redacted_copies import HELD_COLUMN, ChangeRow, marked, needs_copy, write_copy
 from snugfit.files.redacting import find_secrets, kinds_in, redact, redact_row, stand_in
-from snugfit.files.rows import KnowsColumns, is_arrow
+from snugfit.files.rows import KnowsColumns, is_arrow, read_rows
 from snugfit.recipe import Recipe
 from snugfit.recipe.units import format_size
 
@@ -40,17 +43,27 @@ class Outbox:
         self.redacted: list[str] = []  # files and recipe keys
         self.left_out: dict[Path, str] = {}  # The values are keys of `REASONS`.
         self._with_secrets: list[str] = []
+        self._trimmed: list[str] = []  # the files that have rows which `data.where` excludes
+        self._where = RowFilter(recipe.data.where)
 
     def add_as_it_is(self, place: str, path: Path) -> None:
         self.files[place] = self.originals[place] = path
 
     def add_rows(self, place: str, path: Path, knows: KnowsColumns) -> None:
         """Add training data, in a form that gives the same tokens and the same split."""
-        self._add_changed_rows(place, path, knows, self._training_row)
+        self.add_as_it_is(place, path)
+        if self._recipe.data.where:
+            self._leave_out_excluded_rows(place, knows)
+        self._change_rows(place, knows, self._training_row)
 
     def add_tasks(self, place: str, path: Path, knows: KnowsColumns) -> None:
         """Add rows that are not trained on. They get no further column, and none is dropped."""
-        self._add_changed_rows(place, path, knows, lambda row: redact_row(row) if kinds_in(row) else row)
+        self.add_as_it_is(place, path)
+        self._change_rows(place, knows, lambda row: redact_row(row) if kinds_in(row) else row)
+
+    def is_excluded(self, row: Any) -> bool:
+        """Return whether `data.where` excludes a row. One that cannot be read is sent, so that training reports it."""
+        return not (isinstance(row, BadRowError) or self._where.keeps(row))
 
     def add_file(self, place: str, path: Path) -> None:
         """Add any other file. A secret keeps its shape, since a program may read it."""
@@ -100,6 +113,7 @@ class Outbox:
         size = format_size(sum(path.stat().st_size for path in self.files.values()))
         lines = _listed(f"Sent with the recipe ({format_count(len(self.files), 'file')}, {size})", self.sent())
         lines += _listed("These seemed to hold a secret, which is replaced in what is sent", self.redacted)
+        lines += _listed("These go without the rows that data.where excludes", self._trimmed)
         for reason, words in REASONS.items():
             paths = [str(path) for path, why in self.left_out.items() if why == reason]
             lines += _listed(f"Files {words} stay here", paths)
@@ -113,9 +127,22 @@ class Outbox:
             names = ", ".join(self._with_secrets[:_MOST_SHOWN])
             warn(f"As data.secrets is {self._recipe.data.secrets}, what seems to be a secret is sent in: {names}.")
 
-    def _add_changed_rows(self, place: str, path: Path, knows: KnowsColumns, change: ChangeRow) -> None:
-        self.add_as_it_is(place, path)
-        if self._recipe.data.secrets != "keep" and needs_copy(path, knows, change) and self._is_to_change(str(path)):
+    def _leave_out_excluded_rows(self, place: str, knows: KnowsColumns) -> None:
+        """Replace each such row by a note, so that the counts stay the same, and so does the age of each commit."""
+        path = self.files[place]
+        beside = SourceFile(path).columns_beside()
+        rows = (row for _, row in read_rows(path, knows, lambda warning: None))
+        excluded = [self.is_excluded(beside | row if _is_log(row) else row) for row in rows]
+        if any(excluded):
+            self._trimmed.append(str(path))
+            is_excluded = iter(excluded)
+            write_copy(
+                path, self._new_copy(place), knows, lambda row: _note(row, EXCLUDED) if next(is_excluded) else row
+            )
+
+    def _change_rows(self, place: str, knows: KnowsColumns, change: ChangeRow) -> None:
+        path, name = self.files[place], str(self.originals[place])
+        if self._recipe.data.secrets != "keep" and needs_copy(path, knows, change) and self._is_to_change(name):
             write_copy(path, self._copy_for(place), knows, change)
 
     def _training_row(self, row: Any) -> Any:
@@ -123,8 +150,12 @@ class Outbox:
         if kinds := self._kinds_in_tokens(row):
             return {HELD_COLUMN: "; ".join(kinds)}
         row = marked(row)
-        if self._recipe.data.secrets == "drop" and isinstance(row, dict) and row.get(HELD_COLUMN):
-            return {name: row[name] for name in ("commit", HELD_COLUMN) if name in row}
+        if (
+            self._recipe.data.secrets == "drop"
+            and isinstance(row, dict)
+            and row.get(HELD_COLUMN) not in (None, EXCLUDED)
+        ):
+            return _note(row, row[HELD_COLUMN])
         return row
 
     def _kinds_in_tokens(self, row: Any) -> list[str]:
@@ -152,9 +183,13 @@ class Outbox:
         return self._redacts
 
     def _copy_for(self, place: str) -> Path:
-        """Return the path at which to write what is sent instead of the file at `place`."""
+        """List the file at `place` as redacted, and return the path at which to write it without its secrets."""
         self.redacted.append(str(self.originals[place]))
-        self.files[place] = self._scratch / str(len(self.redacted))
+        return self._new_copy(place)
+
+    def _new_copy(self, place: str) -> Path:
+        """Return the path at which to write what is sent instead of the file at `place`."""
+        self.files[place] = Path(tempfile.mkdtemp(dir=self._scratch), self.originals[place].name)
         return self.files[place]
 
     @cached_property
@@ -162,6 +197,16 @@ class Outbox:
         folder = tempfile.mkdtemp(prefix="snugfit-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
+
+
+def _is_log(row: Any) -> bool:
+    return isinstance(row, dict) and names_a_log(row)
+
+
+def _note(row: Any, reason: str) -> dict[str, Any]:
+    """Return what is sent in place of a row that stays here. A commit keeps its hash, which decides its split."""
+    is_commit = isinstance(row, dict) and "commit" in row
+    return {HELD_COLUMN: reason} | ({"commit": row["commit"]} if is_commit else {})
 
 
 def _listed(heading: str, names: list[str]) -> list[str]:

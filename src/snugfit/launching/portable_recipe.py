@@ -152,6 +152,8 @@ class _Packer:
     def _add_needed_by_tasks(self, key: str, file: Path, place: PurePosixPath) -> None:
         """Add the `check` functions and the repositories that the tasks in `file` name. `place` is its folder."""
         folder, rows = file.resolve().parent, [row for _, row in task_rows(str(file))]
+        if key in DATA_KEYS:
+            rows = [row for row in rows if not self.outbox.is_excluded(row)]
         repositories = {Path(row["repository"]) for row in rows if isinstance(row.get("repository"), str)}
         functions = {Path(row["check"].rpartition(":")[0]) for row in rows if ".py:" in str(row.get("check"))}
         for path in sorted(repositories | functions):

@@ -104,7 +104,9 @@ def claim_upload_folder(folder: Path) -> AbstractContextManager[None]:
 
 
 def _holds_only_an_upload(folder: Path) -> bool:
-    return folder.is_dir() and all(_IN_AN_UPLOAD.fullmatch(path.name) for path in folder.iterdir())
+    if not folder.is_dir() or ((folder / "recipe.yaml").exists() and not (folder / "job.sh").exists()):
+        return False
+    return all(_IN_AN_UPLOAD.fullmatch(path.name) for path in folder.iterdir())
 
 
 def _is_our_wheel(path: Path) -> bool:
