@@ -60,7 +60,7 @@ def test_answers_that_stay_cut_are_counted_beside_the_score(cli):
         words = "eval", "openai:m", "--base-url", server.url, "--tasks", write_jsonl("tasks.jsonl", tasks)
         done = cli(*words, "--against", "openai:other", "--max-new-tokens", 20, "--json")
     assert (done.json["cut_off"], done.json["against"]["cut_off"]) == (1, 1)  # The second task judges nothing.
-    assert "1 answers failed unfinished" in done.err and "1 of its answers failed unfinished" in done.err
+    assert "1 of the answers failed" in done.err and "1 of its answers failed" in done.err
 
 
 def test_a_limit_that_the_server_refuses_is_halved():

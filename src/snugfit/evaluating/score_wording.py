@@ -28,8 +28,8 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
     if evaluation.edit_similarity is not None:
         lines.append(("similarity", f"{evaluation.edit_similarity:.1%}"))
     lines += [(f"fast_{p}", f"{share:.1%}") for p, share in (evaluation.fast_p or {}).items()]
+    lines += _cut_off_lines(evaluation.cut_off, "the")
     lines.append(("answers", ", ".join(f"{count} {status}" for status, count in statuses.most_common())))
-    lines += _cut_off_lines(evaluation.cut_off, "answers")
     for result in [result for result in evaluation.results if result.status != "passed"][:_FAILURES_SHOWN]:
         first = result.feedback.partition("\n\n")[0].replace("\n", "; ")
         # The feedback quotes the answer, whose escape codes must not reach the terminal.
@@ -39,7 +39,7 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
         verdict = "more than noise" if other.significant else "within noise"
         lines += [
             ("against", f"{other.model}: pass@1 {other.pass_at['1']:.1%} on {other.tasks} tasks"),
-            *_cut_off_lines(other.cut_off, "of its answers"),
+            *_cut_off_lines(other.cut_off, "its"),
             ("change", f"{100 * other.difference:+.1f} points, {verdict} (p = {other.p_value:.2g})"),
             ("gained", _listed(other.gained)),
             ("lost", _listed(other.lost)),
@@ -53,7 +53,9 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
 
 
 def _cut_off_lines(count: int, whose: str) -> list[tuple[str, str]]:
-    return [("cut off", f"{count} {whose} failed unfinished, and might pass with more tokens")] if count else []
+    return (
+        [("cut off", f"{count} of {whose} answers failed unfinished, and might pass with more tokens")] if count else []
+    )
 
 
 def _listed(task_ids: list[str]) -> str:
