@@ -25,7 +25,7 @@ from snugfit.evaluating.scores import (
     tallies_of,
 )
 from snugfit.evaluating.summary_files import claim_summary, save_summary
-from snugfit.files.python_rows import as_files
+from snugfit.files.python_rows import as_passing_file
 from snugfit.runs import find_loadable
 from snugfit.runs.locating import base_of, check_base
 from snugfit.sampling.client import Client, is_served
@@ -81,9 +81,10 @@ def evaluate(
     check_options(prompting, limit, timeout, base_url, models)
     prompting = replace(prompting, raises_limit=max_new_tokens is None)
 
-    if not isinstance(task_file := as_files(tasks, "tasks"), str):
-        raise InputError("`tasks` is not one set of tasks. Give a file, a Hub id, a list of dicts or a Dataset.")
-    name, every_task = name_of(task_file), load_tasks(task_file)
+    with as_passing_file(tasks, "tasks") as task_file:
+        if not isinstance(task_file, str):
+            raise InputError("`tasks` is not one set of tasks. Give a file, a Hub id, a list of dicts or a Dataset.")
+        name, every_task = name_of(task_file), load_tasks(task_file)
     own_file = Path(samples).expanduser() if samples else None
     given = {file: read_answers(file, every_task) for file in (own_file, against_file) if file}
     chosen = _answered_in_all(every_task, list(given.values()))[:limit]
