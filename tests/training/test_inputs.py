@@ -125,6 +125,9 @@ def test_a_teacher_may_move_but_not_change(is_a_run, tiny_model, cli):
     assert cli("train", *words, "objective.teacher=teacher").code == 4
     shutil.move("teacher", "moved")
     assert "Resuming from step 1" in cli("train", *words, "objective.teacher=moved").err
+    template = Path("moved/adapter" if is_a_run else "moved", "chat_template.jinja")
+    template.write_text("Be rude. " + template.read_text())
+    assert "the teacher has changed" in cli("train", *words, "objective.teacher=moved").err
     make_teacher(2)
     refused = cli("train", *words, "objective.teacher=moved")
     assert refused.code == 2 and "the teacher has changed" in refused.err

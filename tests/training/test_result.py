@@ -58,7 +58,7 @@ def test_the_best_survives_stops_and_an_extension_and_the_choice_can_be_changed(
     assert [cli("train", *words, "train.time_limit=0.001s").code for _ in range(3)] == [4, 4, 0]
     assert is_result_of(1) and "finished already" in cli("train", *words).err
     assert "Step 1 validated best" in cli("train", *words, "train.result=last").out and is_result_of(3)
-    assert cli("train", *words, "train.result=auto").code == 0 and is_result_of(1)
+    assert cli("train", *words).code == 0 and is_result_of(1)
     assert cli("train", *words, "train.steps=4").code == 0 and is_result_of(4)
 
 

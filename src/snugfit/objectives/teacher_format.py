@@ -6,6 +6,7 @@ count as the student's.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from snugfit.data.examples import Message
 from snugfit.data.rendering import Renderer
 from snugfit.data.sample import Sample
+from snugfit.errors import InputError
 from snugfit.sampling.rollouts import Response
 
 # The log-probability that is left to an end token which the student must not use. The reverse KL needs a finite one.
@@ -68,7 +70,8 @@ class TeacherFormat:
         """Return the teacher's prompt for the row `question`, given the student's."""
         # A gap in code is no chat, and a prompt with tools says in which form the student must call them.
         if self._prompt_ids and not has_tools and "gap" not in question:
-            return self._prompt_ids(question["messages"])
+            with suppress(InputError):  # Some templates refuse a system turn, or two turns of the user in a row.
+                return self._prompt_ids(question["messages"])
         if self._ends_turns_in_prompts:
             return students[:1] + [self._teachers_end if token == self._own_end else token for token in students[1:]]
         return students

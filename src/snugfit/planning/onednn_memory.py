@@ -19,6 +19,7 @@ Shape = tuple[int, ...]  # the rows of the result, the length of the sums, and t
 Transposed = tuple[bool, bool]  # for the left and the right matrix
 
 
+@cache
 def fill_code_cache() -> None:
     """Make oneDNN generate as much code for bf16 as it keeps, so that the process's size includes it from now on."""
     if onednn_multiplies(torch.bfloat16):

@@ -16,6 +16,7 @@ _FORMER_DEFAULTS = {
     "train.result": "last",
     "eval.max_new_tokens": 512,
 }
+_LAST_FORMER_RENDERING = 4  # A run keeps this number (see data/corrections.py), so it shows which release began it.
 
 
 def as_begun(recipe: Recipe) -> Recipe:
@@ -31,7 +32,8 @@ def as_begun(recipe: Recipe) -> Recipe:
         begun, fingerprints = run.recipe(), run.record().get("fingerprints", {})
     except InputError:  # `train` says what is wrong with the folder, and other commands do not need it.
         return recipe
-    changes = _former_defaults(recipe, begun)
+    is_from_before = int(fingerprints.get("rendering") or 1) <= _LAST_FORMER_RENDERING
+    changes = _former_defaults(recipe, begun) if is_from_before else {}
     for part, key in HUB_KEYS.items():
         if (name := recipe.get(key)) and (location := as_fingerprinted(name, fingerprints.get(part))) != name:
             changes[key] = location

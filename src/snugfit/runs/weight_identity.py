@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from snugfit.console import note
+from snugfit.errors import InputError
 from snugfit.files import cache_folder, hub, write_json
 from snugfit.runs.origins import checksum
 from snugfit.runs.stored_json import json_object_or_empty
@@ -69,9 +70,14 @@ def as_fingerprinted(location: str, fingerprint: str | None) -> str:
     That is `location` itself, unless its repository has changed since. Then it is that commit's folder in the cache.
     """
     name, _, commit = (fingerprint or "").partition("@")
-    if not commit or name.lower() != location.lower() or hub.commit_of(location) in (commit, None):
+    if not commit or name.lower() != location.lower() or (present := hub.commit_of(location)) == commit:
         return location
-    return str(hub.folder_of_commit(location, commit))
+    try:
+        return str(hub.folder_of_commit(location, commit))
+    except InputError:
+        if present:
+            raise
+        return location  # No commit of it can be fetched. A command that needs its weights will say so.
 
 
 def _weight_files(folder: Path) -> list[Path]:

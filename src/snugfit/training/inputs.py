@@ -10,10 +10,11 @@ from types import CodeType
 from typing import Any
 
 from snugfit.data.preparing import Prepared
+from snugfit.data.rendering import load_renderer
 from snugfit.files.python_functions import PYTHON, is_pickled
 from snugfit.objectives.teachers import teacher_source
 from snugfit.recipe import Recipe
-from snugfit.runs import weights_fingerprint
+from snugfit.runs import ModelSource, weights_fingerprint
 from snugfit.tasks.task_files import name_of, task_rows
 from snugfit.tasks.user_functions import load_function
 
@@ -29,6 +30,7 @@ def fingerprints(recipe: Recipe, data: Prepared) -> dict[str, Any]:
     }
     found = {part: weights_fingerprint(str(location)) if location else None for part, location in weights.items()}
     return found | {
+        "teacher_format": _of_chat_format(teacher) if teacher else None,
         "data": data.fingerprint,
         "rendering": data.rendering,
         "functions": {Path(location).name: _of_function(location) for location in user_functions(recipe)},
@@ -55,6 +57,12 @@ def edited_functions(recipe: Recipe, stored: dict[str, Any], found: dict[str, An
 def edited_tasks(stored: dict[str, Any], found: dict[str, Any]) -> list[str]:
     """Return the names of the files in `eval.tasks` that now give other tasks than they were scored with."""
     return [name for name, now in found["tasks"].items() if stored.get("tasks", {}).get(name, now) != now]
+
+
+def _of_chat_format(teacher: ModelSource) -> str:
+    """Hash the teacher's template and end token. Its vocabulary must be the student's, which the data's hash covers."""
+    renderer = load_renderer(teacher.tokenizer, trust_remote_code=teacher.trust_remote_code)
+    return _hash([renderer.tokenizer.chat_template, renderer.stop_ids[0]])
 
 
 def _of_function(location: str) -> str:

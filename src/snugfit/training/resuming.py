@@ -87,7 +87,7 @@ def _changed_weights(stored: dict[str, Any], found: dict[str, Any], frozen: Reci
         if part != "teacher":
             is_same = was == found[part] or (was and location and is_same_base(was, location))
         elif was:
-            is_same = (was, stored["teacher_adapter"]) == (found[part], found["teacher_adapter"])
+            is_same = all(stored.get(name) == found[name] for name in ("teacher", "teacher_adapter", "teacher_format"))
         else:  # A served teacher is known only by its name, and so was every teacher before release 0.3.
             is_same = location == frozen.get(key)
         if not is_same and location and hub_id(location) == frozen.get(key):
