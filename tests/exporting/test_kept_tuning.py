@@ -15,7 +15,9 @@ from transformers import BitsAndBytesConfig
 
 import snugfit
 from snugfit.exporting import exporter, llama_cpp, merging
+from snugfit.exporting.kept_tuning import share_of_gain
 from snugfit.exporting.rounding import rounded_to
+from snugfit.exporting.sample_rows import ScoredText
 from snugfit.model.weights.lazy_tensors import LazyTensor
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "dtype": torch.bfloat16}
@@ -75,6 +77,13 @@ def test_the_default_export_keeps_a_gain_that_rounding_to_the_nearest_would_lose
     found = done.json["verification"]
     assert found["gain_kept"] == pytest.approx(kept, abs=0.01) and found["base_loss"] == pytest.approx(before, abs=1e-3)
     assert f"keeps {found['gain_kept']:.0%} of the gain on 6 held-out rows" in cli("export", "run").out
+
+
+def test_a_gain_is_clear_if_every_row_has_it_and_not_if_it_is_noise():
+    texts, base = [ScoredText([0, 1, 2], [1, 2])] * 8, torch.full((16,), 6.0)
+    uneven_tokens, noise = torch.tensor([5.0, -4.0] * 8), torch.tensor([5.0, 5.0, -4.0, -4.0] * 4)
+    assert share_of_gain(base, base - uneven_tokens, base - uneven_tokens / 2, texts) == pytest.approx(0.5)
+    assert share_of_gain(base, base - noise, base - noise / 2, texts) is None
 
 
 def test_the_gain_of_dpo_is_in_the_margin_between_the_answers(unplanned):

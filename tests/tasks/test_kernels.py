@@ -7,10 +7,7 @@ from snugfit.tasks.grading import Grader
 from snugfit.tasks.isolation import gpu_devices
 from snugfit.tasks.task_files import load_tasks
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="triton is not installed"),
-]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="triton is not installed")
 
 MODULE = """
 import torch
@@ -64,22 +61,26 @@ def grade(row, answer):
         return grader.submit(task, f"```python\n{answer}\n```").result()
 
 
+@pytest.mark.slow
 def test_a_tuned_kernel_passes_and_is_timed_only_on_a_gpu():
     verdict = grade({"code": KERNELBENCH}, BY_HAND)
     assert verdict.passed, f"Triton may have changed a private name that inside/kernel_check.py patches: {verdict}"
     assert (verdict.speedup is not None) == bool(gpu_devices())
 
 
+@pytest.mark.slow
 def test_an_answer_in_kernelbooks_style_passes():
     verdict = grade({"python_code": KERNELBOOK, "entry_point": "Scale"}, BY_INDUCTOR)
     assert verdict.passed, f"torch may have changed a private name that inside/kernel_check.py uses: {verdict}"
 
 
+@pytest.mark.slow
 def test_a_slightly_wrong_kernel_fails():
     verdict = grade({"code": KERNELBENCH}, BY_HAND.replace("return out", "return out * 1.001"))
     assert (verdict.status, "differs from PyTorch's" in verdict.feedback) == ("failed", True)
 
 
+@pytest.mark.slow
 def test_an_answer_that_only_calls_pytorch_fails():
     verdict = grade({"code": KERNELBENCH}, KERNEL + MODULE.replace("Model", "ModelNew"))
     assert (verdict.status, "no Triton kernel" in verdict.feedback) == ("failed", True)
@@ -117,6 +118,7 @@ def test_a_kernel_whose_result_is_not_used_fails():
         ("x.t().contiguous()", "torch.rand(3, 4)", "passed"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_only_copies_fails_unless_the_task_is_to_copy(expression, inputs, status):
     verdict = grade(task_computing(expression, inputs), answer_copying(expression, sign=1))
     assert (verdict.status, "none of the work" in verdict.feedback) == (status, status == "failed"), verdict
@@ -131,12 +133,14 @@ def test_a_kernel_that_only_copies_fails_unless_the_task_is_to_copy(expression, 
         ("(x - x.mean(1, keepdim=True)).mean(1)", "torch.rand(16, 99)", "x.sum(1) / 99 - x.mean(1)", "passed"),
     ],
 )
+@pytest.mark.slow
 def test_the_tolerance_follows_the_output(expression, inputs, answer, status):
     verdict = grade(task_computing(expression, inputs), answer_copying(answer))
     assert verdict.status == status, verdict
 
 
 @pytest.mark.skipif(bool(gpu_devices()), reason="a GPU needs no interpreter")
+@pytest.mark.slow
 def test_inputs_too_large_to_interpret_are_not_a_wrong_answer():
     verdict = grade({"code": KERNELBENCH.replace("randn(100)", "randn(50_000, 100)")}, BY_HAND)
     assert (verdict.status, "needs a GPU" in verdict.feedback) == ("grader_error", True)

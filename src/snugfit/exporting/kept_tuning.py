@@ -12,7 +12,7 @@ from snugfit.exporting.streamed_model import StreamedModel
 
 # A share of a smaller gain than this, in nats a token, would mostly show the noise of rounding.
 _LEAST_GAIN = 0.01
-_STANDARD_ERRORS_OF_A_GAIN = 3
+_STANDARD_ERRORS_OF_A_GAIN, _FEWEST_VALUES = 3, 4
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,35 @@ def mean_kl(expected: Tensor, actual: Tensor) -> float:
     return max(total / len(expected), 0.0)
 
 
-def share_of_gain(base: Tensor, trained: Tensor, export: Tensor) -> float | None:
+def share_of_gain(base: Tensor, trained: Tensor, export: Tensor, texts: list[ScoredText]) -> float | None:
     """Return the share of the fall in loss that the export keeps, or None if the loss did not clearly fall.
 
-    The arguments are the three models' `token_losses`.
+    The first three arguments are the models' `token_losses` on the `texts`.
     """
     gains = base - trained
-    if len(gains) < 2:
+    if not len(gains) or gains.mean() < _LEAST_GAIN:
         return None
-    noise = gains.std().item() / math.sqrt(len(gains))
-    if gains.mean() < max(_LEAST_GAIN, _STANDARD_ERRORS_OF_A_GAIN * noise):
+    # A few long rows show a gain token by token. Many short ones may show it only as wholes.
+    by_row = torch.stack([part.sum() for part in gains.split(_tokens_by_row(texts))])
+    if not (_is_clearly_positive(gains) or _is_clearly_positive(by_row)):
         return None
     return ((base - export).mean() / gains.mean()).item()
+
+
+def _tokens_by_row(texts: list[ScoredText]) -> list[int]:
+    counts: list[int] = []
+    for text in texts:
+        if text.preference < 0 and counts:  # A rejected answer follows the chosen one of its row.
+            counts[-1] += len(text.scored)
+        elif text.preference:
+            counts.append(len(text.scored))
+    return counts
+
+
+def _is_clearly_positive(values: Tensor) -> bool:
+    if len(values) < _FEWEST_VALUES:
+        return False
+    return bool(values.mean() > _STANDARD_ERRORS_OF_A_GAIN * values.std() / math.sqrt(len(values)))
 
 
 def share_of_update(export: StreamedModel, trained: TrainedModel, start: StreamedModel, eps: float) -> Estimate | None:

@@ -123,7 +123,7 @@ def compare_models(export: StreamedModel, trained: TrainedModel, dtype: str) -> 
     if max(max(text.ids) for text in (probe, *texts)) >= start.weights[start.embedding_name].shape[0]:
         found.unchecked.append("how far the tuning moved the logits: the base lacks tokens that the chat uses")
     else:
-        _check_gain(found, predictions(start.logits_at([probe, *texts])), expected, actual, dtype)
+        _check_gain(found, predictions(start.logits_at([probe, *texts])), expected, actual, texts, dtype)
     return found
 
 
@@ -170,7 +170,12 @@ def _check_update(
 
 
 def _check_gain(
-    found: Verification, base: _Predictions, trained: _Predictions, export: _Predictions, dtype: str
+    found: Verification,
+    base: _Predictions,
+    trained: _Predictions,
+    export: _Predictions,
+    texts: list[ScoredText],
+    dtype: str,
 ) -> None:
     """Record the share of the gain that the export keeps, and raise if it predicts as the base does."""
     shared = min(base.logits.shape[1], trained.logits.shape[1])
@@ -183,7 +188,7 @@ def _check_gain(
         found.base_loss, found.trained_loss, found.export_loss = (
             model.losses.mean().item() for model in (base, trained, export)
         )
-    found.gain_kept = share_of_gain(base.losses, trained.losses, export.losses)
+    found.gain_kept = share_of_gain(base.losses, trained.losses, export.losses, texts)
     if found.gain_kept is not None and found.gain_kept < _ENOUGH:
         warn(f"In {dtype} the model keeps only {max(found.gain_kept, 0):.0%} of the gain. {_wider_type(dtype)}")
     elif found.gain_kept is None and dtype not in FLOAT_TYPES and 0 < base.kl < 4 * export.kl:
