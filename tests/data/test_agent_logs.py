@@ -186,6 +186,12 @@ def test_where_keeps_success_however_it_is_written_and_counts_the_rest(prepared)
     assert [answer[0] for answer in answers(prepared(rows[:-1], where={"resolved": [None, "yes"]}))] == ["8", "9"]
 
 
+def test_an_empty_file_is_not_blamed_on_where(prepared):
+    Path("empty.jsonl").touch()
+    with pytest.raises(InputError, match=r"empty\.jsonl is empty"):
+        prepared("empty.jsonl", where={"resolved": True})
+
+
 def test_where_from_the_command_line_adds_to_the_file():
     Path("recipe.yaml").write_text("model: a/b\ndata: {where: {resolved: true}}")
     recipe = load_recipe("recipe.yaml", ["data.where.extra.model=[x, y]"])

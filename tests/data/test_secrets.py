@@ -154,7 +154,7 @@ def test_json_stays_valid_and_a_second_search_finds_nothing(before, secret, afte
 )
 def test_the_time_is_linear(unit):
     start = time.process_time()
-    redact_text(".eyJ " + unit * (400_000 // len(unit)))
+    redact_text(f".eyJ {BODY} sk-ant-{BODY} " + unit * (400_000 // len(unit)))
     assert time.process_time() - start < 3  # It takes under half a second, and a quadratic search takes minutes.
 
 

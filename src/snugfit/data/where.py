@@ -20,13 +20,14 @@ class RowFilter:
         self._allowed = {name: set(map(_comparable, values)) for name, values in _conditions(where)}
         self._seen: dict[str, dict[Any, str]] = {name: {} for name in self._allowed}  # some values of each column
         self._columns: list[str] = []
-        self._has_kept = False
+        self._has_seen_rows = self._has_kept = False
         self.has_missed_rows = False  # whether `launch` has left some out, which may have had the columns
 
     def keeps(self, row: Any) -> bool:
         """Return whether the row meets every condition. A column that it lacks counts as null."""
         if not self._allowed:
             return True
+        self._has_seen_rows = True
         columns = row if isinstance(row, dict) else {}
         self._columns = self._columns or list(columns)
         is_kept = True
@@ -41,7 +42,7 @@ class RowFilter:
 
     def check(self, split: str) -> None:
         """Refuse a condition on a column that no row of the split has, and conditions that no row meets."""
-        if self.has_missed_rows:
+        if self.has_missed_rows or not self._has_seen_rows:
             return
         for name in (name for name, seen in self._seen.items() if not seen):
             raise InputError(

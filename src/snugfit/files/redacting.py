@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from snugfit.files.secret_kinds import KINDS, SecretKind
+from snugfit.files.secret_kinds import KINDS, LONG_WORD, SecretKind
 
 REDACTED = "REDACTED"
 _MOST_RECURRING = 100  # So many secrets of one row are also replaced where they recur, which keeps the time linear.
@@ -24,9 +24,10 @@ def find_secrets(text: str, kinds: Sequence[SecretKind] = KINDS) -> list[Secret]
     """Return the secrets in a text, in order. Those that overlap are joined."""
     # A tool's output is often JSON, whose escaped line breaks must end a word too.
     text = text.replace("\\n", "  ").replace("\\t", "  ").replace("\\r", "  ")
+    long_words = " ".join([word for word in text.split() if len(word) >= LONG_WORD])
     found = []
     for kind in kinds:
-        if kind.hints and not any(map(text.__contains__, kind.hints)):
+        if kind.hints and not any(map((long_words if kind.has_hint_in_word else text).__contains__, kind.hints)):
             continue
         for match in filter(kind.is_real, kind.pattern.finditer(text)):
             groups = match.groupdict()

@@ -4,11 +4,13 @@ docs/data.md gives the false alarms and the misses of these rules. Measure them 
 """
 
 import re
+import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 PRIVATE_KEY = "a private key"
+LONG_WORD = 15  # No key with a prefix, and no value that is known by its name, has fewer characters.
 # Files of these names exist to hold secrets.
 KEY_FILES = re.compile(
     r"\.env(\.(?!example|sample|template).*)?|(?!.*(example|sample|template)).+\.env|\.envrc"
@@ -62,6 +64,7 @@ class SecretKind:
     pattern: re.Pattern[str]
     is_real: Callable[[re.Match[str]], bool] = bool
     may_recur: bool = False  # whether only its surroundings give it away, so that it may recur without them
+    has_hint_in_word: bool = False  # whether the hint is inside a `LONG_WORD`, so that less text need be looked at
 
 
 def _is_words(value: str) -> bool:
@@ -106,13 +109,19 @@ def _token(name: str, prefixes: str, body: str, *, starts_word: bool = False) ->
     """Return a kind that is known by its prefix. A short prefix needs `starts_word`, since other words contain it."""
     hints = tuple(prefixes.split())
     start = _WORD_START if starts_word else ""
-    return SecretKind(name, hints, re.compile(f"{start}(?P<prefix>{'|'.join(map(re.escape, hints))}){body}"), _is_token)
+    pattern = re.compile(f"{start}(?P<prefix>{'|'.join(map(re.escape, hints))}){body}")
+    return SecretKind(name, hints, pattern, _is_token, has_hint_in_word=True)
 
 
-def _named(value: str) -> SecretKind:
+def _named(pattern: str) -> SecretKind:
+    """Return a kind that is known by the name before the pattern's group `joiner`. Its value always has a digit."""
+    digits = tuple(string.digits)
+    return SecretKind(_NAMED, digits, re.compile(pattern), _is_named_secret, may_recur=True, has_hint_in_word=True)
+
+
+def _assigned(value: str) -> SecretKind:
     # The value is only looked at, since another name and value may begin inside it.
-    pattern = re.compile(rf"(?P<joiner>[:=])(?=[=>]?[ \t]{{0,8}}{value})")
-    return SecretKind(_NAMED, (), pattern, _is_named_secret, True)
+    return _named(rf"(?P<joiner>[:=])(?=[=>]?[ \t]{{0,8}}{value})")
 
 
 # Each pattern takes linear time: a repetition is bounded, or else nothing after it can fail and have it tried again.
@@ -164,20 +173,14 @@ KINDS = (
         _is_random,
         may_recur=True,
     ),
-    _named(
+    _assigned(
         r"""[br]?\\{0,7}["'`](?P<secret>(?:[!#-&(-\[\]-_a-~]{16,128}+|[A-Za-z0-9+/._-]{129,}+={0,2}))\\{0,7}["'`]"""
     ),
-    _named(_BARE_VALUE),
+    _assigned(_BARE_VALUE),
     # The name is followed by a comma as in getenv("KEY", ...), a space as in --token, an XML tag's end, or `value:`.
-    SecretKind(
-        _NAMED,
-        (),
-        re.compile(
-            r"(?:[Kk]ey|KEY|[Tt]oken|TOKEN|[Ss]ecret|SECRET|[Pp]assword|PASSWORD)"
-            rf"""(?=(?P<joiner>\\?["'], ?| |>|[\\"',\s]{{1,40}}value\\?["']?: ?)\\?["']?{_BARE_VALUE})"""
-        ),
-        _is_named_secret,
-        may_recur=True,
+    _named(
+        r"(?:key|Key|KEY|token|Token|TOKEN|secret|Secret|SECRET|password|Password|PASSWORD)"
+        rf"""(?=(?P<joiner>\\?["'], ?| |>|[\\"',\s]{{1,40}}value\\?["']?: ?)\\?["']?{_BARE_VALUE})"""
     ),
     SecretKind(
         "a password on a command line",
