@@ -98,3 +98,14 @@ def test_the_demo_keeps_its_rows(with_tasks):
 def test_a_row_that_is_given_as_held_out_is_not_trained_on(prepared, split):
     result = prepared([chat("Hi.", "Ho."), CLEAN], **{split: write_jsonl("held.jsonl", [chat("Hi.", "Ho.")])})
     assert len(result.train) == len(getattr(result, split)) == 1 and "Hello" in texts(result)[0]
+
+
+def test_a_gap_that_is_scored_is_not_sampled_in_training(with_tasks):
+    scored = TASKS[-1] | {"task_id": "scored", "check": "exact"}
+    other = scored | {"task_id": "other", "suffix": "\n    return total * n\n"}
+    prepared = with_tasks([scored, other], [scored], **{"objective.name": "grpo"})
+    assert [prepared.train.question(row)["row"]["task_id"] for row in range(len(prepared.train))] == ["other"]
+
+
+def test_a_gap_that_is_scored_is_not_trained_on_with_its_solution(with_tasks):
+    assert len(with_tasks([TASKS[-1] | {"completion": TASKS[-1]["reference"]}, CLEAN]).train) == 1

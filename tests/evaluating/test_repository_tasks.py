@@ -185,7 +185,7 @@ def test_every_kind_of_task_can_be_trained_and_scored_on(tiny_model, objective):
         {"check": "judge.py:odd"},
     ]
     rows = [{"task_id": n, "prompt": f"task {n}"} | row for n, row in enumerate(rows)]
-    write_jsonl("tasks.jsonl", rows)
+    write_jsonl("tasks.jsonl", [row | {"prompt": f"held_out = {row['task_id']}\nreturn"} for row in rows])
     keys = [f"objective.name={objective}", "objective.max_new_tokens=8", "train.batch_size=5", "train.steps=1"]
     runs.train(tiny_model, *keys, "data.split=[1,0,0]", "eval.tasks=[tasks.jsonl]", "eval.max_new_tokens=8", rows=rows)
     assert 0 < runs.steps()[0]["reward"] < 1

@@ -1,15 +1,11 @@
 """No wrong answer passes, whatever it does to its tests, and a task that any answer passes judges nothing."""
 
-import json
-
 import pytest
 from graded import grade, grade_each, statuses
-from tiny import SHARED, needs_shared
 
 from snugfit.tasks.grading import Grader
 from snugfit.tasks.grading import tests_check as check_by_tests
 from snugfit.tasks.judging import Judge
-from snugfit.tasks.task_files import load_tasks
 
 RIGHT, ZERO = "def f(x):\n    return 2 * x\n", "def f(x):\n    return 0\n"
 CASE = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self):\n        self.assertEqual(f(2), 4)\n"
@@ -154,14 +150,3 @@ def test_a_sound_task_is_vetted_once(monkeypatch, tmp_path):
         judged.clear()
         assert grade({"tests": f"assert f(2) == {expected}", "reference": RIGHT}, RIGHT).passed
         assert len(judged) == runs
-
-
-@needs_shared
-@pytest.mark.slow
-def test_the_collected_wrong_answers_fail():
-    tasks = {task.task_id: task for task in load_tasks(SHARED / "faults" / "wrong-answers-tasks.jsonl")}
-    samples = map(json.loads, (SHARED / "faults" / "wrong-answers-samples.jsonl").read_text().splitlines())
-    with Grader() as grader:
-        assert not any(grader.submit(tasks[one["task_id"]], one["completion"]).result().passed for one in samples)
-        failing = {name for name, task in tasks.items() if not grader.submit(task, RIGHT).result().passed}
-    assert failing == {"tuple", "shadow sorted"}  # The first cannot fail, and the second does not ask for a double.

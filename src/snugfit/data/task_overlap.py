@@ -22,6 +22,7 @@ _STAND_IN = re.compile(rf"(?<![\w.-])[\w.-]*{REDACTED}(?:\.?[\w-])*")
 _ANCHOR = 3  # A passage is found by its rarest run of this many words.
 _TELLING_PROMPT, _TELLING_SOLUTION = 8, 16  # Shorter ones may well occur in rows about something else.
 _GAP_MARGIN = 3  # A gap is known by its solution with this many lines on either side.
+_UNFILLED = " _gap_ "
 
 
 class EvalTask(NamedTuple):
@@ -31,6 +32,7 @@ class EvalTask(NamedTuple):
     solution: str
     files: dict[str, str]
     question: str  # the prompt as a chat model is asked it, which may have instructions or tests added
+    gap: str = ""  # for a gap to fill, the code around it
 
     @classmethod
     def of(cls, task: Task, *, redacts: bool) -> "EvalTask":
@@ -38,14 +40,15 @@ class EvalTask(NamedTuple):
         prompt, solution = task.prompt, task.reference or ""
         asked = [turn["content"] for turn in task.messages if turn["role"] == "user"]
         question = "\n".join(asked) if task.suffix is None else ""
+        gap = ""
         if task.suffix is not None:
-            before, after = task.prompt.splitlines(keepends=True), task.suffix.splitlines(keepends=True)
-            prompt, solution = "".join([*before[-_GAP_MARGIN:], solution, *after[:_GAP_MARGIN]]), ""
+            gap = _around_gap(task.prompt, _UNFILLED, task.suffix)
+            prompt, solution = _around_gap(task.prompt, solution, task.suffix), ""
         elif len(asked) > 1:
             prompt = question
         if redacts:
-            prompt, solution, question = map(redact_text, (prompt, solution, question))
-        return cls(prompt, solution, task.files, question)
+            prompt, solution, question, gap = map(redact_text, (prompt, solution, question, gap))
+        return cls(prompt, solution, task.files, question, gap)
 
 
 class _Passage(NamedTuple):
@@ -58,6 +61,7 @@ class TaskOverlap:
 
     def __init__(self, tasks: Sequence[EvalTask]) -> None:
         self._by_question: dict[Words, list[dict[str, str]]] = defaultdict(list)  # the files of a short prompt's tasks
+        self._gaps = {_words(task.gap) for task in tasks if task.gap}
         passages: set[_Passage] = set()
         prompts_of: dict[Words, set[Words]] = defaultdict(set)
         parts: set[Words] = set()
@@ -82,7 +86,14 @@ class TaskOverlap:
 
     def holds_task(self, example: Example, text: str, row: Any) -> bool:
         """Return whether a row holds a task. `example` was made of `row`, and `text` is all of the example's text."""
-        files = example.question["files"] if isinstance(example, Chat) and example.question else {}
+        asked = (example.question or {}) if isinstance(example, Chat) else {}
+        # The text of a row that is a gap lacks the solution, or the code after it.
+        columns = row if isinstance(row, dict) else {}
+        prefix, suffix = asked.get("gap") or (columns.get("prompt"), columns.get("suffix"))
+        is_gap = isinstance(prefix, str) and isinstance(suffix, str)
+        if is_gap and _words(_around_gap(str(prefix), _UNFILLED, str(suffix))) in self._gaps:
+            return True
+        files = asked.get("files", {})
         for question in filter(None, map(_words, _questions(example, row))):
             # "Fix the bug." is another task if it comes with other files.
             is_same = (not (files and theirs) or files == theirs for theirs in self._by_question.get(question, ()))
@@ -107,6 +118,11 @@ class TaskOverlap:
                 if _BREAK.search(gaps[start]) and (is_solved or not is_chat):
                     return True
         return False
+
+
+def _around_gap(prefix: str, middle: str, suffix: str) -> str:
+    before, after = prefix.splitlines(keepends=True), suffix.splitlines(keepends=True)
+    return "".join([*before[-_GAP_MARGIN:], middle, *after[:_GAP_MARGIN]])
 
 
 def _index(passages: Iterable[_Passage]) -> dict[Words, list[tuple[int, _Passage]]]:
