@@ -11,7 +11,7 @@ from decoded import chat, texts, warned
 from tiny import tiny_tokenizer, write_jsonl
 
 import snugfit
-from snugfit.data.secret_patterns import redact_text
+from snugfit.files.redacting import redact_text
 
 BODY = "a1B2c3D4e5" * 4
 TOKEN = "ghp" + "_" + BODY

@@ -71,7 +71,7 @@ def history_file(source: str, data: Data, rules: Rules = CURRENT_RULES) -> Path:
         raise InputError("Reading a repository's history needs git, which is not on the PATH. Install it.")
 
     with ExitStack() as held:
-        redacts = data.secrets in ("redact", "drop") and rules.searches_every_column
+        redacts = data.removes_secrets and rules.searches_every_column
         history = _History(path, round(data.max_length * _CHARACTERS_PER_TOKEN), rules, redacts, held)
         commits = history.commits(revision)
         # A shallow clone has the same newest commit as a whole one, but fewer commits.

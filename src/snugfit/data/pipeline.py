@@ -84,7 +84,7 @@ class Pipeline:
     ) -> None:
         """`repositories` has a hash of each repository that the rows' tasks name, by its path."""
         self._data, self._seed, self._rules = recipe.data, recipe.seed.to_bytes(8), rules
-        self._secrets = SecretFilter(recipe.data.secrets, rules, renderer.codec.decode)
+        self._secrets = SecretFilter(recipe.data, rules, renderer.codec.decode)
         self._formats, self._repositories = formats_for(recipe, len(renderer.tokenizer)), repositories
         self._are_pairs = recipe.objective.record.rows == "pairs"
         self._renderer, self._report, self._store = renderer, report, store

@@ -30,7 +30,7 @@ from snugfit.data.rendering import Renderer, load_renderer
 from snugfit.data.sources import SourceFile, find_files
 from snugfit.data.splitting import divide_rows, held_out_files
 from snugfit.data.store import SPLITS, STORE_FILES, Split, StoreWriter
-from snugfit.data.task_overlap import EvalTask, TaskOverlap
+from snugfit.data.task_overlap import EvalTask, TaskOverlap, around_gap
 from snugfit.data.where import RowFilter
 from snugfit.errors import DoesNotFitError, InputError
 from snugfit.files import cache_folder, new_folder, write_json
@@ -131,7 +131,7 @@ def _find_inputs(recipe: Recipe, report: DataReport) -> _Inputs:
             sources[name] = find_task_files(given) if are_tasks else find_files(data, given, name, knows, report, rules)
     tasks = [(_telltale(task), task.reference) for name in data.decontaminate for task in load_tasks(name)]
     scored = (task for name in recipe.eval.tasks for task in load_tasks(name)[: recipe.eval.limit])
-    eval_tasks = [EvalTask.of(task, redacts=data.secrets in ("redact", "drop")) for task in scored]
+    eval_tasks = [EvalTask.of(task, redacts=data.removes_secrets) for task in scored]
     repositories = repository_digests(file for files in sources.values() for file in files)
     return _Inputs(sources, tasks, eval_tasks, repositories, rules)
 
@@ -143,8 +143,7 @@ def _telltale(task: Task) -> str:
     """
     if task.suffix is None:
         return task.prompt
-    before, after = task.prompt.splitlines(keepends=True)[-3:], task.suffix.splitlines(keepends=True)[:3]
-    return " ".join("".join([*before, task.reference or "", *after]).split())
+    return " ".join(around_gap(task.prompt, task.reference or "", task.suffix).split())
 
 
 def _cache_key(recipe: Recipe, renderer: Renderer, inputs: _Inputs, report: DataReport) -> str:

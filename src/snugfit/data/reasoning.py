@@ -16,6 +16,11 @@ def with_reasoning(message: Message, thought: str) -> Message:
     return message | dict.fromkeys(REASONING_KEYS, thought)
 
 
+def opens_think(prompt: str) -> bool:
+    """Return whether the prompt ends with `<think>`, so that the answer starts inside its reasoning."""
+    return prompt.rstrip().endswith("<think>")
+
+
 def split_reasoning(content: str, *, is_open: bool) -> tuple[str, str] | None:
     """Split an answer into its leading reasoning and the text after that. Return None if it has no such reasoning.
 

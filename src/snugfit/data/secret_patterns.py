@@ -8,9 +8,8 @@ from typing import Any
 from snugfit.data.corrections import Rules
 from snugfit.data.examples import Chat, Example, Infill, SourceCode, Text, Tokens
 from snugfit.files.redacted_copies import marked, unmarked
-from snugfit.files.redacting import REDACTED, kinds_in, redact, redact_text
-
-__all__ = ["SecretFilter", "redact_text"]
+from snugfit.files.redacting import REDACTED, kinds_in, redact
+from snugfit.recipe.schema import Data
 
 
 class SecretFilter:
@@ -19,9 +18,9 @@ class SecretFilter:
     Stored and uploaded copies of the rows get the first search too, so they give the same tokens as the originals.
     """
 
-    def __init__(self, action: str, rules: Rules, decode: Callable[[list[int]], str]) -> None:
-        self._action, self._kinds, self._decode = action, rules.secret_kinds, decode
-        self._searches_rows = action in ("redact", "drop") and rules.searches_every_column
+    def __init__(self, data: Data, rules: Rules, decode: Callable[[list[int]], str]) -> None:
+        self._action, self._kinds, self._decode = data.secrets, rules.secret_kinds, decode
+        self._searches_rows = data.removes_secrets and rules.searches_every_column
         self._clean: set[str] = set()  # The latest row's texts that hold no secret need no second search.
 
     def read(self, row: Any) -> tuple[Any, tuple[str, ...]]:

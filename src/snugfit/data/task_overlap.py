@@ -42,8 +42,8 @@ class EvalTask(NamedTuple):
         question = "\n".join(asked) if task.suffix is None else ""
         gap = ""
         if task.suffix is not None:
-            gap = _around_gap(task.prompt, _UNFILLED, task.suffix)
-            prompt, solution = _around_gap(task.prompt, solution, task.suffix), ""
+            gap = around_gap(task.prompt, _UNFILLED, task.suffix)
+            prompt, solution = around_gap(task.prompt, solution, task.suffix), ""
         elif len(asked) > 1:
             prompt = question
         if redacts:
@@ -91,7 +91,7 @@ class TaskOverlap:
         columns = row if isinstance(row, dict) else {}
         prefix, suffix = asked.get("gap") or (columns.get("prompt"), columns.get("suffix"))
         is_gap = isinstance(prefix, str) and isinstance(suffix, str)
-        if is_gap and _words(_around_gap(str(prefix), _UNFILLED, str(suffix))) in self._gaps:
+        if is_gap and _words(around_gap(str(prefix), _UNFILLED, str(suffix))) in self._gaps:
             return True
         files = asked.get("files", {})
         for question in filter(None, map(_words, _questions(example, row))):
@@ -120,7 +120,8 @@ class TaskOverlap:
         return False
 
 
-def _around_gap(prefix: str, middle: str, suffix: str) -> str:
+def around_gap(prefix: str, middle: str, suffix: str) -> str:
+    """Return `middle` with the nearest lines of the text before and after the gap."""
     before, after = prefix.splitlines(keepends=True), suffix.splitlines(keepends=True)
     return "".join([*before[-_GAP_MARGIN:], middle, *after[:_GAP_MARGIN]])
 

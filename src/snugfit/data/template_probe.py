@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from snugfit.data.examples import Message, Tool
-from snugfit.data.reasoning import with_reasoning
+from snugfit.data.reasoning import opens_think, with_reasoning
 from snugfit.files.bad_rows import BadRowError
 
 # Variables for one rendering, which turn the template's thinking on or off. It is empty for the template's default.
@@ -126,7 +126,7 @@ class TemplateProbe:
         for switch in ({}, *({name: True} for name in _SWITCHES)):
             prompt = self._text([USER], switch=switch)
             wholes = (self._text([USER, turn], switch=switch) for turn in _thoughtful_turns())
-            if _opens_think(prompt) or any(whole.startswith(prompt) and _THOUGHT in whole for whole in wholes):
+            if opens_think(prompt) or any(whole.startswith(prompt) and _THOUGHT in whole for whole in wholes):
                 return switch if prompt else None
         return None
 
@@ -136,7 +136,7 @@ class TemplateProbe:
 
         The result is empty unless the default generation prompt opens a <think> block that these variables turn off.
         """
-        if _opens_think(self.after_question):
+        if opens_think(self.after_question):
             for switch in ({}, *({name: False} for name in _SWITCHES)):
                 if (prompt := self._text([USER], switch=switch)) and self._text([USER, ANSWER]).startswith(prompt):
                     return switch
@@ -189,7 +189,7 @@ class TemplateProbe:
         if not self.knows_reasoning:
             return False
         opener = self.reasoning_markers[0]
-        return _opens_think(prompt) or bool(opener.strip() and prompt.endswith(opener))
+        return opens_think(prompt) or bool(opener.strip() and prompt.endswith(opener))
 
     def _end_token(self, tail: str) -> str:
         """Return the token that ends an answer, or "". `tail` is the text that the template writes after an answer."""
@@ -237,10 +237,6 @@ def _result_turn(name: str) -> Message:
 def _thoughtful_turns() -> list[Message]:
     """Return two test turns with reasoning: an answer and a tool call. Some templates show it only before a call."""
     return [with_reasoning(turn, _THOUGHT) for turn in (ANSWER, call_turn("probe_a"))]
-
-
-def _opens_think(prompt: str) -> bool:
-    return prompt[-20:].rstrip().endswith("<think>")
 
 
 def _leading(text: str, tokens: Collection[str]) -> str:

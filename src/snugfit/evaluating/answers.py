@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snugfit.console import ProgressNotes, warn
-from snugfit.data.reasoning import REASONING_KEYS
+from snugfit.data.reasoning import REASONING_KEYS, opens_think
 from snugfit.errors import InputError
 from snugfit.evaluating.scores import SampleResult, count_cut_off
 from snugfit.files.rows import read_all_rows
@@ -67,7 +67,7 @@ class Prompting:
             self,
             has_chat_template=renderer.has_chat_template,
             can_infill=renderer.can_infill,
-            opens_reasoning=asks and renderer.decode(renderer.prompt_ids(chat)).rstrip().endswith("<think>"),
+            opens_reasoning=asks and opens_think(renderer.decode(renderer.prompt_ids(chat))),
         )
 
     def starts_in_reasoning(self, task: Task) -> bool:

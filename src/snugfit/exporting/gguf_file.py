@@ -86,7 +86,7 @@ class GgufFile:
                     for block in rounded_to(dtype, name, tensor).blocks():
                         file.write(checked_cast(name, block, dtype).contiguous().view(torch.uint8).numpy().data)
                 else:
-                    # The base's weights lie anywhere between q8_0's values, so rounding to the nearest favours none.
+                    # A 16-bit base lies anywhere between q8_0's values, so rounding to the nearest favours none.
                     for block in tensor.blocks():
                         file.write(gguf.quantize(block.float().numpy(), self._types[name]).tobytes())
             writer.write_padding(file, file.tell())

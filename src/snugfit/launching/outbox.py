@@ -37,7 +37,7 @@ class Outbox:
     """The files for another machine, by their paths in the bundle. A file with a secret is replaced by a copy."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._redacts = recipe, recipe.data.secrets in ("redact", "drop")
+        self._recipe, self._redacts = recipe, recipe.data.removes_secrets
         self.files: dict[str, Path] = {}
         self.originals: dict[str, Path] = {}
         self.redacted: list[str] = []  # files and recipe keys

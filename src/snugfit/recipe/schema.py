@@ -118,6 +118,10 @@ class Data(Section):
     fim: Share = 0.0
     """The share of source text that is turned into fill-in-the-middle rows."""
 
+    @property
+    def removes_secrets(self) -> bool:
+        return self.secrets in ("redact", "drop")
+
     @model_validator(mode="before")
     @classmethod
     def _store_python_rows(cls, values: Any) -> Any:

@@ -9,7 +9,7 @@ _TEXT_KEYS = ("system", "prompt", "completion")
 
 def as_trained(text: str | None, data: Data) -> str | None:
     """Return a text of the recipe, such as `data.system`, as training sees it under `data.secrets`."""
-    return redact_text(text) if text and data.secrets in ("redact", "drop") else text
+    return redact_text(text) if text and data.removes_secrets else text
 
 
 def with_redacted_texts(recipe: Recipe) -> Recipe:

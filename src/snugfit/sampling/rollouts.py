@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from snugfit.console import warn
+from snugfit.data.reasoning import opens_think
 from snugfit.data.rendering import Renderer
 from snugfit.data.store import Split
 from snugfit.errors import InputError
@@ -202,7 +203,7 @@ class Rollouts:
 
     def _as_cut(self, response: Response) -> CutAnswer:
         opening = self.renderer.decode(response.prompt[-_OPENING_TOKENS:])
-        return CutAnswer(response.answer, "", len(response.ids), opening.rstrip().endswith("<think>"))
+        return CutAnswer(response.answer, "", len(response.ids), opens_think(opening))
 
     def _awaited(self, result: Callable[[float], T]) -> T:
         while True:
