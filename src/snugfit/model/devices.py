@@ -58,6 +58,11 @@ class Device:
         return self.kind == "cuda" and self.capability >= _AMPERE
 
     @property
+    def has_triton_matmuls(self) -> bool:
+        """Whether Triton's matmuls use this device's tensor cores, in 16 bits and in int8."""
+        return self.kind == "cuda" and self.capability >= _AMPERE
+
+    @property
     def has_grouped_matmul(self) -> bool:
         """Whether torch has a kernel on this device that multiplies by all of a MoE layer's experts at once.
 

@@ -1,0 +1,90 @@
+"""Matmuls that torch lacks on cards from Ampere on, as torch operations that the planner can trace.
+
+They multiply by one matrix, or by one for each group of rows, as a MoE's experts need. None reads a value on the host,
+so a CUDA graph can record them, and each sums in a fixed order, so its result is the same every time. The kernels are
+in triton_kernels.py, which is imported only when one of them runs, since Triton may not be installed.
+
+A group is a run of rows. `ends` [groups] is an int32 tensor with the row at which each ends, as in `Routing.ends`.
+"""
+
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from snugfit.console import warn
+from snugfit.model.devices import Device, is_out_of_memory
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+
+
+@torch.library.custom_op("snugfit::add_matmul", mutates_args=["total"])
+def add_matmul(
+    total: Tensor,
+    left: Tensor,
+    right: Tensor,
+    row_scales: Tensor | None,
+    column_scales: Tensor | None,
+    ends: Tensor | None,
+    adds: bool,
+) -> None:
+    """Write the scaled product of `left` [rows, K] and `right` into `total` [rows, N], or add it there if `adds`.
+
+    `right` is [K, N], or [groups, K, N] with `ends`. Both matrices are int8, or both have the same 16-bit type. The
+    scales are fp32: `row_scales` is [rows, 1], and `column_scales` is [N] or [groups, N]. Any strides work, but int8 is
+    fastest if K is contiguous in both matrices. Rows after the last group are left as they are.
+    """
+    from snugfit.model import triton_kernels
+
+    check_matmul(total, left, right, row_scales, column_scales, ends, adds)
+    triton_kernels.add_matmul(total, left, right, row_scales, column_scales, ends, adds)
+
+
+@add_matmul.register_fake
+def check_matmul(
+    total: Tensor,
+    left: Tensor,
+    right: Tensor,
+    row_scales: Tensor | None,
+    column_scales: Tensor | None,
+    ends: Tensor | None,
+    adds: bool,
+) -> None:
+    """Refuse arguments of `add_matmul` that do not fit together, since its kernel would read beyond their memory."""
+    (rows, columns), groups = total.shape, () if ends is None else (len(ends),)
+    _expect("total", total, (rows, columns), *SIXTEEN_BITS, torch.float32)
+    _expect("left", left, (rows, left.shape[-1]), *SIXTEEN_BITS, torch.int8)
+    _expect("right", right, (*groups, left.shape[-1], columns), left.dtype)
+    _expect("row_scales", row_scales, (rows, 1), torch.float32)
+    _expect("column_scales", column_scales, (*groups, columns), torch.float32)
+    _expect("ends", ends, groups, torch.int32)
+
+
+def _expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], *types: torch.dtype) -> None:
+    if tensor is not None and (tensor.shape != shape or tensor.dtype not in types):
+        raise ValueError(
+            f"The matmul needs `{name}` with the shape {list(shape)} in {' or '.join(map(str, types))}, "
+            f"but it has the shape {list(tensor.shape)} in {tensor.dtype}."
+        )
+
+
+def runs_triton_matmuls(device: Device) -> bool:
+    """Return whether these matmuls run on `device`. A card that is only planned for is assumed to have Triton."""
+    return device.has_triton_matmuls and (not device.is_present or _launches(device))
+
+
+@cache
+def _launches(device: Device) -> bool:
+    if not find_spec("triton"):
+        return False
+    total, matrix = torch.zeros(2, 16, 16, dtype=torch.float16, device=device.place)
+    try:
+        add_matmul(total, matrix, matrix, None, None, None, False)
+    except Exception as error:  # Without a C compiler or Python's headers, Triton may raise anything.
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        warn(f"Triton cannot run a matmul on {device.name}, so slower ones are used. It says: {reason}.")
+        return False
+    return True
