@@ -17,6 +17,10 @@ from snugfit.model.library_internals import modules_kept_in_fp32
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+# bitsandbytes counts values in an int32, and rounds the count up to whole blocks. A larger stack of experts is given to
+# it in pieces, which are small because each one exists twice for a moment.
+_MOST_VALUES, _PIECE = 2**31 - 2**16, 2**24
+_BLOCK_OF_SCALES = 256  # With double quantization, this many scales share a scale of their own.
 
 
 def preload_bitsandbytes() -> None:
@@ -93,11 +97,22 @@ def four_bit_experts(weight: Tensor, module: Any, double_quant: bool) -> nn.Para
     The result is a placeholder parameter that holds the 4-bit data (see `packed_stand_in`). The blocks of values that
     share a scale run along each matrix's input dimension.
     """
-    functional = require("bitsandbytes", purpose="QLoRA").functional
     matrices = (weight.mT if module.is_transposed else weight).flatten(0, 1).contiguous()
-    return packed_stand_in(
-        weight, *functional.quantize_4bit(matrices, quant_type="nf4", compress_statistics=double_quant)
-    )
+    return packed_stand_in(weight, *_quantize(matrices, double_quant))
+
+
+def _quantize(values: Tensor, double_quant: bool) -> tuple[Tensor, Any]:
+    functional = require("bitsandbytes", purpose="QLoRA").functional
+    if values.numel() <= _MOST_VALUES:
+        return functional.quantize_4bit(values, quant_type="nf4", compress_statistics=double_quant)
+    pieces = [functional.quantize_4bit(piece, quant_type="nf4") for piece in values.flatten().split(_PIECE)]
+    packed, state = torch.cat([piece for piece, _ in pieces]), pieces[0][1]
+    state.absmax, state.shape = torch.cat([own.absmax for _, own in pieces]), values.shape
+    if double_quant:
+        state.nested, state.offset = True, state.absmax.mean()
+        centred = state.absmax - state.offset
+        state.absmax, state.state2 = functional.quantize_blockwise(centred, blocksize=_BLOCK_OF_SCALES)
+    return packed, state
 
 
 def packed_stand_in(weight: Tensor, packed: Tensor, state: Any) -> nn.Parameter:
@@ -142,9 +157,34 @@ def prepare_4bit_model(model: Any, dtype: torch.dtype | None) -> None:
 def dequantize(packed: Tensor, state: Any) -> Tensor:
     if not hasattr(state, "absmax"):  # the planner's stand-in, which has only a shape and a type
         return packed.new_empty(state.shape, dtype=state.dtype)
+    if (count := state.shape.numel()) <= _MOST_VALUES:
+        return _as_one_row(packed, copy.copy(state), count).view(state.shape)
+    values = packed.new_empty(count, dtype=state.dtype)
+    for start in range(0, count, _PIECE):
+        values[start : start + _PIECE] = dequantize_span(packed, state, start, min(count, start + _PIECE))
+    return values.view(state.shape)
+
+
+def dequantize_span(packed: Tensor, state: Any, start: int, stop: int) -> Tensor:
+    """Return the values from `start` to `stop` of a stack of experts, as if it were flat, and decode few others."""
+    unit = state.blocksize * (state.state2.blocksize if state.nested else 1)
+    first, last = start // unit * unit, min(state.shape.numel(), -(-stop // unit) * unit)
+
+    def within(tensor: Tensor, values_in_an_element: int) -> Tensor:
+        return tensor[first // values_in_an_element : -(-last // values_in_an_element)]
+
+    part = copy.copy(state)
+    part.absmax = within(state.absmax, state.blocksize)
+    if state.nested:
+        part.state2 = copy.copy(state.state2)
+        part.state2.absmax = within(state.state2.absmax, unit)
+    return _as_one_row(within(packed, 2), part, last - first)[start - first : stop - first]
+
+
+def _as_one_row(packed: Tensor, state: Any, count: int) -> Tensor:
+    """Dequantize `count` values into a flat tensor. This changes `state`, so it must be a copy."""
     from bitsandbytes.functional import dequantize_4bit
 
     # On a CPU with AVX-512, bitsandbytes mixes up the scales of rows that are not whole blocks. One long row is safe.
-    flat = copy.copy(state)
-    flat.shape = torch.Size([1, state.shape.numel()])
-    return dequantize_4bit(packed, flat).view(state.shape)
+    state.shape = torch.Size([1, count])
+    return dequantize_4bit(packed, state).view(count)
