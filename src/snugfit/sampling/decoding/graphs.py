@@ -1,11 +1,17 @@
 """Replaying a decode step as a CUDA graph, which launches all its kernels in one call."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from snugfit.model.devices import Device
+
+# The streams that no graph uses any more. They are used again, since torch may keep a cuBLAS workspace for each.
+_idle_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
 
 
 class Graphs:
@@ -17,8 +23,11 @@ class Graphs:
 
     def __init__(self, device: Device) -> None:
         self._backend, self._place = device.backend, device.place
+        idle = _idle_streams[self._place]
         # The stream is not shared: freeing a graph frees its stream's cuBLAS workspace, which other graphs may use.
-        self._stream, self._pool = self._backend.Stream(self._place), self._backend.graph_pool_handle()
+        self._stream = idle.pop() if idle else self._backend.Stream(self._place)
+        self._pool = self._backend.graph_pool_handle()
+        weakref.finalize(self, idle.append, self._stream)  # Each graph keeps this object alive.
 
     def replaying(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a version of `run` that is recorded as a CUDA graph in its first call, and replayed after that.
