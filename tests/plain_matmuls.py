@@ -1,6 +1,8 @@
-"""What the operations of model/triton_matmul.py compute, in plain torch. The simulated card runs these instead."""
+"""What the kernels of model/triton_kernels.py compute, in plain torch. The simulated card runs these instead."""
 
 import itertools
+
+from snugfit.model.quantizing import dequantize
 
 
 def groups_of(ends):
@@ -14,3 +16,13 @@ def add_matmul(total, left, right, row_scales, column_scales, ends, adds):
         product *= 1 if row_scales is None else row_scales[group]
         product *= 1 if column_scales is None else column_scales[own]
         total[group] = product + total[group] if adds else product
+
+
+def group_gradients(output, left, right, ends):
+    for matrix, group in zip(output, groups_of(ends), strict=True):
+        matrix.copy_(left[group].double().T @ right[group].double())
+
+
+def four_bit_matmul(output, left, packed, state, ends):
+    matrices = dequantize(packed, state).to(left.dtype).unflatten(0, (len(ends), -1)).mT
+    add_matmul(output, left, matrices, None, None, ends, False)

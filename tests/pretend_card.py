@@ -8,6 +8,7 @@ inside a pass.
 torch cannot forget a device, so `install` is for a process of its own: see the `on_card` fixture.
 """
 
+import copy
 import ctypes
 import itertools
 import multiprocessing.util
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from types import SimpleNamespace
 
+import plain_matmuls
 import pretend_streams
 import torch
 from pretend_streams import MisuseError, address, clock, used_on_main_stream, written_on_main_stream
@@ -318,10 +320,37 @@ def _flash_attention(*args, **kwargs):
 
 @_capturable
 def _grouped_matmul(left, right, offs):
-    if state.model.capability < (8, 0) or left.dtype != torch.bfloat16:
-        raise MisuseError("the grouped matmul needs bf16, on an Ampere card or a later one")
+    if state.model.capability[0] not in (9, 10) or left.dtype != torch.bfloat16:
+        _wait_for_the_card("torch's grouped matmul, which is a loop here,")
     state.kernels_used.add("grouped")
     return _allocate(torch._grouped_mm(*map(_on_host, (left, right, offs))))
+
+
+def _triton_kernel(name):
+    """Run the plain version of a function of triton_kernels.py. Each one writes into its first argument."""
+
+    def hosted(value):
+        if hasattr(value, "absmax"):  # the tensors that describe a 4-bit weight
+            value = copy.copy(value)
+            vars(value).update({key: hosted(part) for key, part in vars(value).items()})
+        elif isinstance(value, torch.Tensor):
+            if not _is_on_card(value):
+                raise MisuseError(f"{name} was given a tensor on the host")
+            used_on_main_stream([value])
+        return _on_host(value)
+
+    @_capturable
+    def launch(*args):
+        if state.model.capability < (8, 0):
+            raise MisuseError("Triton's matmuls need an Ampere card or a later one")
+        state.kernels_used.add(name)
+        output, *inputs = map(hosted, args)
+        _note_overwritten(output)
+        with torch.no_grad():
+            getattr(plain_matmuls, name)(output, *inputs)
+        written_on_main_stream(output)
+
+    return launch
 
 
 def _autocast(operation, wanted, *args, **kwargs):
@@ -418,6 +447,7 @@ def _while(flag, function):
 
 def install(name):
     """Make this process's best device one of `MODELS`."""
+    import snugfit.model
     from snugfit.model import devices, experts, policy
     from snugfit.model.attention import varlen
     from snugfit.model.offloading import buses, embeddings
@@ -440,6 +470,8 @@ def install(name):
     # Without a grouped matmul, a MoE's loop has to read how many rows each expert has.
     experts.Routing.groups.func = _while("may_wait", experts.Routing.groups.func)
     functional.grouped_mm = _either(functional.grouped_mm, _grouped_matmul)
+    launchers = {name: _triton_kernel(name) for name in ("add_matmul", "group_gradients", "four_bit_matmul")}
+    snugfit.model.triton_kernels = SimpleNamespace(**launchers)
     # Streamed embeddings need the ids on the host, and the plain twin of the bus waits for every copy.
     embeddings._on_host = _while("may_wait", embeddings._on_host)
     buses.Bus.fetch, buses.Bus.put = _while("may_wait", buses.Bus.fetch), _while("may_wait", buses.Bus.put)

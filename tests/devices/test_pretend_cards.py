@@ -106,8 +106,32 @@ def test_current_families_learn_with_4_bit_experts(card, family, on_card):
     model, keys = save_tiny_model(Path("model").absolute(), family, initializer_range=0.1), "tuning.method=qlora"
     outcome = on_card(card, *words(card, model, f"{keys} fit.recompute_layers=2", rows=some_rows(8)))
     assert outcome.code == 0 and ("grouped" in outcome.used) == (card == "h100")
+    assert ("add_matmul" in outcome.used, "groups" in outcome.used) == (card == "rtx3090", card in ("t4", "mac"))
     train(model, *f"{USUAL} {keys}".split(), output="on-cpu")
     assert losses() == pytest.approx(losses("on-cpu"), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "keys"),
+    [("rtx3090", "qwen3_moe", ""), ("rtx3090", "gpt_oss", ""), ("h100", "qwen3_moe", "train.precision=fp16")],
+)
+def test_triton_gives_the_gradient_of_the_experts_themselves(card, family, keys, on_card):
+    model = save_tiny_model(Path("model").absolute(), family, initializer_range=0.1)
+    outcome = on_card(card, *words(card, model, f"tuning.method=full {keys}"))
+    assert outcome.code == 0 and {"add_matmul", "group_gradients"} <= outcome.used and "groups" not in outcome.used
+    assert_learns_as_a_cpu(model, "tuning.method=full")
+
+
+WRONG_TRITON = "import plain_matmuls; plain_matmuls.add_matmul = lambda total, *_: total.fill_(1)"
+TRITON_CANNOT_LAUNCH = "import plain_matmuls; plain_matmuls.add_matmul = None"
+
+
+@pytest.mark.parametrize(("fault", "plain"), [(WRONG_TRITON, ["experts"]), (TRITON_CANNOT_LAUNCH, [])], ids=[0, 1])
+def test_experts_run_in_a_loop_where_triton_fails(fault, plain, on_card):
+    model = save_tiny_model(Path("model").absolute(), "qwen3_moe", initializer_range=0.1)
+    outcome = on_card("rtx3090", *words("rtx3090", model), setup=fault, planned=True)
+    assert outcome.code == 0 and "groups" in outcome.used and record()["fit"]["plain_kernels"] == plain
+    assert outcome.text.count("Triton cannot run a matmul") == (not plain)
 
 
 @every_card
@@ -252,6 +276,45 @@ def test_other_families_are_sampled_by_the_fast_decoder(card, family, is_replaye
     outcome = on_card(card, *given, setup=setup)
     assert outcome.code == 0 and "a slower way" not in outcome.text, outcome.text
     assert all(step["rollout_probs_diff_mean"] < 2e-3 for step in steps())
+
+
+NO_DEQUANTIZING_IN_A_GRAPH = """
+from pretend_streams import clock
+from snugfit.model import experts
+def dequantize(*given, real=experts.dequantize):
+    assert clock.captured is None
+    return real(*given)
+experts.dequantize = dequantize
+"""
+
+
+@pytest.mark.parametrize(
+    ("card", "family"), [("rtx3090", "qwen3_5_moe"), ("rtx3090", "gemma4-moe"), ("h100", "gpt_oss")]
+)
+def test_4_bit_experts_are_sampled_in_a_graph_without_being_dequantized(card, family, on_card):
+    model = save_tiny_model(Path("model").absolute(), family, initializer_range=0.1)
+    given = words(card, model, f"tuning.method=qlora objective.name=grpo {REWARDED}", rows=PROMPTS)
+    outcome = on_card(card, *given, setup=NO_DEQUANTIZING_IN_A_GRAPH)
+    assert outcome.code == 0 and "a slower way" not in outcome.text
+    assert {"graph", "four_bit_matmul"} <= outcome.used and "groups" not in outcome.used
+    assert all(step["rollout_probs_diff_mean"] < 2e-3 for step in steps())
+
+
+NAMES_THE_STREAMS = """
+import pretend_streams
+begin, streams = pretend_streams.Graph.capture_begin, []
+def capture_begin(*given, **named):
+    streams.append(pretend_streams.clock.side_stream)
+    print(f"capturing on stream {streams.index(streams[-1])}.", flush=True)
+    begin(*given, **named)
+pretend_streams.Graph.capture_begin = capture_begin
+"""
+
+
+def test_every_batch_of_sampling_captures_on_the_same_stream(model, on_card):
+    given = words("t4", model, f"objective.name=grpo {REWARDED} train.steps=4", rows=PROMPTS)
+    streams = re.findall(r"capturing on stream (\d+)", on_card("t4", *given, setup=NAMES_THE_STREAMS).text)
+    assert len(streams) > 4 and set(streams) == {"0"}
 
 
 STALE_GRAPH = "import pretend_streams; pretend_streams.Graph.replay = lambda _: None"

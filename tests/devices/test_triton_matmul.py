@@ -13,12 +13,13 @@ from pathlib import Path
 import plain_matmuls
 import pytest
 import torch
+from bitsandbytes.functional import quantize_4bit
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import snugfit.model
 from snugfit.model import triton_matmul
 from snugfit.model.devices import Device
-from snugfit.model.triton_matmul import add_matmul
+from snugfit.model.triton_matmul import add_matmul, four_bit_matmul, group_gradients
 
 triton = pytest.importorskip("triton")
 HAS_CARD = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
@@ -124,6 +125,25 @@ def test_offsets_beyond_32_bits(kernels):
         assert_agrees(total, slice(None), left, right, None, None, ends_of([1, 1, 1]), False)
 
 
+@pytest.mark.parametrize(("counts", "height", "width"), [([0, 70, 0, 1, 64], 130, 19), ([3, 0], 1, 257)])
+def test_the_gradient_of_each_groups_matrix(counts, height, width, kernels):
+    left, right = matrix(sum(counts), height, dtype=HALF), matrix(width, sum(counts), dtype=HALF).T
+    found = group_gradients(left, right, ends_of(counts))
+    plain_matmuls.group_gradients(expected := torch.empty_like(found), left, right, ends_of(counts))
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("double_quant", [False, True])
+@pytest.mark.parametrize(("depth", "columns"), [(192, 70), (48, 5), (160, 64)])
+def test_4_bit_matrices_are_read_as_bitsandbytes_reads_them(depth, columns, double_quant, kernels):
+    counts = [0, 17, 0, 1, 16]
+    values = matrix(len(counts) * columns, depth, dtype=HALF) * matrix(len(counts) * columns, 1, dtype=HALF)
+    given = matrix(sum(counts), depth, dtype=HALF), *quantize_4bit(values, None, None, 64, double_quant, "nf4")
+    found = four_bit_matmul(*given, ends_of(counts))
+    plain_matmuls.four_bit_matmul(expected := torch.empty_like(found), *given, ends_of(counts))
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-2)
+
+
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -221,3 +241,16 @@ def test_each_tile_compiles_once_to_tensor_core_instructions(dtype, groups, is_t
         add_matmul(total, left, right.mT if is_transposed else right, *scales, ends, not groups)
         assert_uses_tensor_cores(compiled[-1], dtype)
     assert len({kernel.hash for kernel in compiled}) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [BF16, HALF])
+def test_so_do_the_gradient_and_the_4_bit_matmul(dtype, compiled):
+    ends = empty(128, dtype=torch.int32)
+    weight = quantize_4bit(torch.ones(128 * 16, 704), quant_type="nf4", compress_statistics=dtype == BF16)
+    for rows in (1, 16, 1001):
+        group_gradients(empty(rows, 704, dtype=dtype), empty(rows, 2816, dtype=dtype), ends)
+        four_bit_matmul(empty(rows, 704, dtype=dtype), *weight, ends)
+    for kernel in compiled:
+        assert_uses_tensor_cores(kernel, dtype)
+    assert len({kernel.hash for kernel in compiled}) == 2

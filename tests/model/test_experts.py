@@ -1,9 +1,12 @@
 """A MoE's experts are adapted, and stored in 4 bits, as the recipe says."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
+from bitsandbytes import functional
 from bitsandbytes.functional import quantize_4bit
 from oracle import gap, gradients, make_learner, plain_gradients, related_samples, stock_twin
 from runs import job, record, train, weights
@@ -12,8 +15,9 @@ from tiny import save_tiny_model
 
 import snugfit
 from snugfit.errors import InputError
+from snugfit.model import experts, quantizing
 from snugfit.model.adapters import expert_rank_of
-from snugfit.model.quantizing import dequantize
+from snugfit.model.quantizing import dequantize, dequantize_span, four_bit_experts
 
 
 def expert_rank(run="run"):
@@ -37,6 +41,43 @@ def test_4_bit_experts_give_the_gradient_of_the_rounded_weights(family):
     learner.compute_gradients(samples)
     assert gap(gradients(learner.policy.model), plain_gradients(twin, samples)[1]) < 1e-4
     assert not any("router" in name or ".gate." in name for name in learner.weights)
+
+
+@pytest.mark.parametrize("double_quant", [False, True])
+def test_a_stack_with_more_values_than_bitsandbytes_can_count_is_handled_in_pieces(double_quant, monkeypatch):
+    given = torch.randn(5, 101, 72), SimpleNamespace(is_transposed=False), double_quant
+    whole = four_bit_experts(*given)
+    expected = dequantize(whole.packed, whole.quant_state)
+
+    def limited(function, values_in_an_element):
+        def call(tensor, *others, **named):
+            assert tensor.numel() * values_in_an_element <= 2**15
+            return function(tensor, *others, **named)
+
+        return call
+
+    monkeypatch.setattr(functional, "quantize_4bit", limited(functional.quantize_4bit, 1))
+    monkeypatch.setattr(functional, "dequantize_4bit", limited(functional.dequantize_4bit, 2))
+    monkeypatch.setattr(quantizing, "_MOST_VALUES", 2**15)
+    monkeypatch.setattr(quantizing, "_PIECE", 2**14)
+    pieces = four_bit_experts(*given)
+    assert torch.equal(pieces.packed, whole.packed) and pieces.quant_state == whole.quant_state
+    assert torch.equal(dequantize(pieces.packed, pieces.quant_state), expected)
+    for start, stop in ((0, 1), (16001, 17001), (33333, expected.numel())):
+        assert torch.equal(dequantize_span(whole.packed, whole.quant_state, start, stop), expected.view(-1)[start:stop])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@torch.no_grad()
+def test_a_single_token_dequantizes_only_the_experts_that_it_chose(family, monkeypatch):
+    core = make_learner(save_tiny_model("model", family, initializer_range=0.1), "qlora").policy.core
+    layer = core.get_submodule(next(name for name, _ in core.named_modules() if name.endswith(".experts")))
+    given = torch.randn(3, core.config.hidden_size), torch.tensor([[3, 1], [0, 1], [2, 0]]), torch.rand(3, 2)
+    expected, spans = layer(*given)[:1], []
+    monkeypatch.setattr(experts, "dequantize", None)
+    monkeypatch.setattr(experts, "dequantize_span", lambda *span: spans.append(span[2:]) or dequantize_span(*span))
+    torch.testing.assert_close(layer(*(tensor[:1] for tensor in given)), expected)
+    assert [start // (stop - start) for start, stop in spans] == [1, 3, 1, 3]
 
 
 def test_a_deep_model_with_shared_experts_keeps_its_shape_in_stock_peft():

@@ -1,6 +1,7 @@
 """Plans for the objectives that sample."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from torch.profiler import profile
 
 import snugfit
 from snugfit.data.rendering import Renderer
+from snugfit.planning.sampling_model import SamplingModel
 from snugfit.sampling.decoding import caches
 from snugfit.sampling.local import LocalSampler
 from snugfit.sampling.sampler import SamplingSettings
@@ -37,6 +39,25 @@ def test_less_memory_means_smaller_batches_and_more_time(tiny_model):
     tight = snugfit.plan(snugfit.load_recipe(overrides=[*keys.split(), "hardware.memory=451MiB"]), rows=64)
     assert roomy.settings["sampling_batch"] == 128 > tight.settings["sampling_batch"] > 1
     assert tight.fits and tight.seconds.expected > 1.5 * roomy.seconds.expected
+
+
+@pytest.mark.slow
+def test_a_step_of_sampling_reads_only_the_chosen_experts(monkeypatch):
+    keys = "model=Qwen/Qwen3-Coder-30B-A3B-Instruct objective.name=grpo tuning.method=qlora hardware.gpu=a100-80"
+    counted, found = SamplingModel._weight_bytes, []
+    monkeypatch.setattr(SamplingModel, "_weight_bytes", lambda *given: found.append(given) or counted(*given))
+    snugfit.plan(snugfit.load_recipe(overrides=[*keys.split(), "data.max_length=256"]), rows=8)
+    model, settings, *_ = found[-1]
+    looping = replace(settings, plain_kernels=("experts",))
+    # It has 0.9 billion weights in attention, and 29 billion in experts, of which a token chooses a sixteenth.
+    for given, rows, of_experts in [
+        (settings, 1, 0.5 / 16),
+        (settings, 512, 0.5),
+        (settings, 513, 4.5),
+        (looping, 1, 4.5 / 16),
+        (looping, 512, 4.5),
+    ]:
+        assert counted(model, given, rows, True) == pytest.approx(0.9e9 * 0.5 + 29e9 * of_experts, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,12 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor
 from torch.nn import functional
 
+from snugfit.model.expert_kernels import GroupedKernel, Reading, four_bit_reading, grouped_kernel
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.library_internals import apply_experts_gate
 from snugfit.model.overflow import row_scales
-from snugfit.model.quantizing import dequantize, stacked_experts
+from snugfit.model.quantizing import dequantize, dequantize_span, stacked_experts
+from snugfit.model.triton_matmul import LEAST_DEPTH, add_matmul, four_bit_matmul, group_gradients
 
 # With an adapter, each expert's rows are padded to whole blocks of this size. One batched matmul then applies the
 # adapters of all experts, whatever their rank, and no adapter is ever multiplied out to a whole matrix.
@@ -82,6 +84,7 @@ class GroupedExperts:
         while isinstance(module, ParamWrapper):
             self._adapters[module.parameter_name], module = module, module.base_layer
         self._experts = module
+        self._prepared: dict[str, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, *given: Tensor, **named: Tensor) -> Tensor:
         hidden, chosen, weights = *given, *named.values()  # These are [T, D], [T, K] and [T, K].
@@ -112,13 +115,22 @@ class GroupedExperts:
         output = _GroupedMatmul.apply(rows, weight, _Stack(weight, is_transposed, routing, self._kernels))
         if adapter is None or adapter.disable_adapters:
             return output
-        (active,), count = adapter.active_adapters, len(weight)
+        a, b = (factor.index_select(0, routing.block_owners).to(rows.dtype) for factor in self._factors(name))
+        blocks = (-1, routing.block)
+        return output.unflatten(0, blocks).baddbmm(rows.unflatten(0, blocks) @ a.mT, b).flatten(0, 1)
+
+    def _factors(self, name: str) -> tuple[Tensor, Tensor]:
+        """Return the scaled adapters of the projection `name`: [experts, rank, inputs] and [experts, rank, outputs]."""
+        if name in self._prepared:
+            return self._prepared[name]
+        adapter, count = self._adapters[name], len(self._experts.down_proj)
+        (active,) = adapter.active_adapters
         # peft stores A as [experts * rank, inputs], and B as [outputs, rank * experts].
         a = adapter.lora_A[active].weight.unflatten(0, (count, -1)) * adapter.scaling[active]
         b = adapter.lora_B[active].weight.unflatten(1, (-1, count)).permute(2, 1, 0).contiguous()
-        a, b = (factor.index_select(0, routing.block_owners).to(rows.dtype) for factor in (a, b))
-        blocks = (-1, routing.block)
-        return output.unflatten(0, blocks).baddbmm(rows.unflatten(0, blocks) @ a.mT, b).flatten(0, 1)
+        if self._kernels.forward_only:  # The decoder's weights stay the same, so it need not copy them for each token.
+            self._prepared[name] = a, b = a.to(self._kernels.dtype), b.to(self._kernels.dtype)
+        return a, b
 
     def _with_bias(self, name: str, rows: Tensor, routing: Routing, shares: Tensor | None = None) -> Tensor:
         if not self._experts.has_bias:
@@ -155,28 +167,66 @@ class _Stack:
     routing: Routing
     kernels: Kernels
 
-    def matrices(self) -> Tensor:
+    def product(self, rows: Tensor) -> Tensor:
+        """Multiply each of `rows` [rows, inputs] by its expert's matrix."""
+        if self._reading == "directly" and rows.shape[1] % LEAST_DEPTH == 0:
+            return four_bit_matmul(rows, self.weight.packed, self.weight.quant_state, self.routing.ends)
+        if self._reading == "chosen":
+            return self._in_a_loop(rows, self._dequantized, self.weight.shape[2 if self.is_transposed else 1])
+        return self._multiply(rows, self._matrices())
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        return self._multiply(grad, self._matrices().mT)
+
+    def weight_gradient(self, rows: Tensor, grad: Tensor) -> Tensor:
+        left, right = (rows, grad) if self.is_transposed else (grad, rows)
+        if self._kernel == "torch":
+            return functional.grouped_mm(left.T, right, offs=self.routing.ends)
+        if self._kernel == "triton":
+            return group_gradients(left, right, self.routing.ends)
+        output = rows.new_empty(self.weight.shape)
+        for group, matrix in zip(self.routing.groups, output, strict=True):
+            torch.mm(left[group].T, right[group], out=matrix)
+        return output
+
+    @cached_property
+    def _kernel(self) -> GroupedKernel:
+        # The planner always traces torch's kernel. The others need the same memory, but cannot all run on fake tensors.
+        return grouped_kernel(self.kernels, *self.weight.shape[1:]) if self.kernels.device.is_present else "torch"
+
+    @cached_property
+    def _reading(self) -> Reading:
+        if not (hasattr(self.weight, "quant_state") and self.kernels.device.is_present):
+            return "all"
+        rows_for_each_expert = self.routing.rows.numel() / len(self.weight)
+        return four_bit_reading(self.kernels, rows_for_each_expert, self.kernels.forward_only is not None)
+
+    def _matrices(self) -> Tensor:
         """Return the experts' matrices as [experts, inputs, outputs]. 4-bit ones are dequantized in every call."""
         if state := getattr(self.weight, "quant_state", None):
             return dequantize(self.weight.packed, state).to(self.kernels.dtype).unflatten(0, (len(self.weight), -1)).mT
         return (self.weight if self.is_transposed else self.weight.mT).to(self.kernels.dtype)
 
-    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        if self.kernels.can_group_matmuls(*matrices.shape[1:]):
+    def _dequantized(self, expert: int) -> Tensor:
+        """Return one 4-bit expert's matrix as [inputs, outputs]."""
+        state, size = self.weight.quant_state, self.weight.shape[1:].numel()
+        values = dequantize_span(self.weight.packed, state, expert * size, (expert + 1) * size)
+        return values.to(self.kernels.dtype).view(-1, state.shape[1]).T
+
+    def _multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        if self._kernel == "torch":
             return functional.grouped_mm(rows, matrices, offs=self.routing.ends)
+        if self._kernel == "loop":
+            return self._in_a_loop(rows, matrices.__getitem__, matrices.shape[2])
         output = rows.new_empty(len(rows), matrices.shape[2])
-        for group, matrix in zip(self.routing.groups, matrices, strict=True):
-            if group.stop > group.start:
-                torch.mm(rows[group], matrix, out=output[group])
+        add_matmul(output, rows, matrices, None, None, self.routing.ends, False)
         return output
 
-    def gradient(self, rows: Tensor, grad: Tensor) -> Tensor:
-        left, right = (rows, grad) if self.is_transposed else (grad, rows)
-        if self.kernels.can_group_matmuls(left.shape[1], right.shape[1]):
-            return functional.grouped_mm(left.T, right, offs=self.routing.ends)
-        output = rows.new_empty(self.weight.shape)
-        for group, matrix in zip(self.routing.groups, output, strict=True):
-            torch.mm(left[group].T, right[group], out=matrix)
+    def _in_a_loop(self, rows: Tensor, matrix_of: Callable[[int], Tensor], width: int) -> Tensor:
+        output = rows.new_empty(len(rows), width)
+        for expert, group in enumerate(self.routing.groups):
+            if group.stop > group.start:
+                torch.mm(rows[group], matrix_of(expert), out=output[group])
         return output
 
 
@@ -185,10 +235,10 @@ class _GroupedMatmul(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, stack: _Stack) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.stack = stack
-        return stack.multiply(rows, stack.matrices())
+        return stack.product(rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         stack, (rows,), grad = ctx.stack, ctx.saved_tensors, grad.contiguous()
-        grad_rows = stack.multiply(grad, stack.matrices().mT) if ctx.needs_input_grad[0] else None
-        return grad_rows, None if rows is None else stack.gradient(rows, grad), None
+        grad_rows = stack.input_gradient(grad) if ctx.needs_input_grad[0] else None
+        return grad_rows, None if rows is None else stack.weight_gradient(rows, grad), None

@@ -3,6 +3,7 @@
 Each program of a kernel computes one tile of the result. The depth is the dimension that a matmul sums over.
 """
 
+import math
 from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ class Tiles(NamedTuple):
 # With few rows the matrix's bytes are the limit, and narrow tiles spread them over more multiprocessors.
 _FOR_FEW_ROWS, _FOR_SOME_ROWS = Tiles(16, 64, 256, 4, 3), Tiles(64, 128, 128, 4, 3)
 _FOR_MANY_ROWS, _FOR_LARGE_CARDS = Tiles(128, 128, 128, 8, 3), Tiles(128, 256, 128, 8, 3)
+_FOR_4_BITS = Tiles(16, 64, 128, 4, 1)  # Its loads depend on one another, so they cannot be started early.
 # A program has at least 163 KiB of shared memory on these cards, and 99 KiB on the others.
 _LARGE_CARDS = ((8, 0), (9, 0), (10, 0), (10, 3))
 # Programs go down this many tiles of rows before they move to the next columns, so that both inputs stay in L2.
@@ -154,6 +156,101 @@ def add_matmul(
         DEPTH=step // parts,
         PARTS=parts,
         HAS_WHOLE_STEPS=depth % step == 0,
+    )
+
+
+@triton.jit
+def _group_gradients(
+    output: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    ends: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Here `rows` and `columns` are those of one group's result, and the depth runs over the group's tokens."""
+    program, down, across = tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    group = program // (down * across)
+    row = (program // across % down * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (program % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    start, end = tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(start, end, DEPTH):
+        k = (first + tl.arange(0, DEPTH)).to(tl.int64)
+        a = tl.load(left + k[None, :] * rows + row, (k < end)[None, :] & (row < rows), 0)
+        b = tl.load(right + k[:, None] * columns + column, (k < end)[:, None] & (column < columns), 0)
+        sums = tl.dot(a, b, sums)
+    output += (group.to(tl.int64) * rows + row) * columns + column
+    tl.store(output, sums.to(output.dtype.element_ty), (row < rows) & (column < columns))
+
+
+def group_gradients(output: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    (groups, rows, columns), tiles = output.shape, _FOR_MANY_ROWS
+    programs = groups * -(-rows // tiles.rows) * -(-columns // tiles.columns)
+    inputs = left.contiguous(), right.contiguous(), ends.contiguous()
+    _launch(_group_gradients, programs, tiles, output, *inputs, rows, columns, DEPTH=tiles.depth_bytes // left.itemsize)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _four_bit_matmul(
+    output: tl.tensor,
+    left: tl.tensor,
+    ends: tl.tensor,
+    packed: tl.tensor,
+    code: tl.tensor,
+    scales: tl.tensor,
+    code_of_scales: tl.tensor,
+    scales_of_scales: tl.tensor,
+    offset_of_scales: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_OF_SCALES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`DEPTH` divides both `depth` and `BLOCK`, so the values that one step reads from a column share a scale."""
+    group, first_row, end, first_column = _find_tile(ends, rows, columns, GROUPS, ROWS, COLUMNS)
+    if first_row >= end:
+        return
+    row, column = (first_row + tl.arange(0, ROWS)).to(tl.int64)[:, None], first_column + tl.arange(0, COLUMNS)
+    line = group * columns + tl.minimum(column, columns - 1)
+    left += row * depth + tl.arange(0, DEPTH)[None, :]
+    packed += line[:, None] * (depth // 2) + tl.arange(0, DEPTH // 2)[None, :]
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(depth // DEPTH):
+        block = (line * (depth // DEPTH) + step) // (BLOCK // DEPTH)
+        scale = tl.load(scales + block)
+        if code_of_scales is not None:
+            scale = tl.load(code_of_scales + scale.to(tl.int32)) * tl.load(scales_of_scales + block // BLOCK_OF_SCALES)
+            scale += tl.load(offset_of_scales)
+        pairs = tl.load(packed + step * (DEPTH // 2)).to(tl.int32)
+        values = tl.interleave(tl.load(code + (pairs >> 4)), tl.load(code + (pairs & 15))) * scale[:, None]
+        a = tl.load(left + step * DEPTH, row < end, 0)
+        sums = tl.dot(a, tl.trans(values.to(a.dtype)), sums)
+    output += row * columns + column[None, :]
+    tl.store(output, sums.to(output.dtype.element_ty), (row < end) & (column < columns)[None, :])
+
+
+def four_bit_matmul(output: Tensor, left: Tensor, packed: Tensor, state: Any, ends: Tensor) -> None:
+    tiles, inner = _FOR_4_BITS, state.state2
+    _launch(
+        _four_bit_matmul,
+        _programs(output, len(ends), tiles),
+        tiles,
+        *(output, left.contiguous(), ends.contiguous(), packed, state.code, state.absmax),
+        *((inner.code, inner.absmax, state.offset) if state.nested else (None, None, None)),
+        *(*output.shape, left.shape[1]),
+        BLOCK=state.blocksize,
+        BLOCK_OF_SCALES=inner.blocksize if state.nested else 1,
+        GROUPS=len(ends),
+        DEPTH=math.gcd(left.shape[1], state.blocksize, tiles.depth_bytes // left.itemsize),
     )
 
 

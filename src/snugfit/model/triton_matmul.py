@@ -1,4 +1,4 @@
-"""Matmuls that torch lacks on cards from Ampere on, as torch operations that the planner can trace.
+"""Matmuls that torch lacks on cards from Ampere on. `add_matmul` is a torch operation, so it can be traced.
 
 They multiply by one matrix, or by one for each group of rows, as a MoE's experts need. None reads a value on the host,
 so a CUDA graph can record them, and each sums in a fixed order, so its result is the same every time. The kernels are
@@ -9,6 +9,7 @@ A group is a run of rows. `ends` [groups] is an int32 tensor with the row at whi
 
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from snugfit.console import warn
 from snugfit.model.devices import Device, is_out_of_memory
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+LEAST_DEPTH = 16  # A tensor core sums over this many 16-bit values at once.
 
 
 @torch.library.custom_op("snugfit::add_matmul", mutates_args=["total"])
@@ -59,6 +61,36 @@ def check_matmul(
     _expect("row_scales", row_scales, (rows, 1), torch.float32)
     _expect("column_scales", column_scales, (*groups, columns), torch.float32)
     _expect("ends", ends, groups, torch.int32)
+
+
+def group_gradients(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Return `left[group].T @ right[group]` for each group, as [groups, M, N]. That is the gradient of their matrices.
+
+    `left` is [rows, M] and `right` is [rows, N], in the same 16-bit type.
+    """
+    from snugfit.model import triton_kernels
+
+    _expect("right", right, (len(left), right.shape[1]), left.dtype)
+    output = left.new_empty(len(ends), left.shape[1], right.shape[1])
+    triton_kernels.group_gradients(output, left, right, ends)
+    return output
+
+
+def four_bit_matmul(left: Tensor, packed: Tensor, state: Any, ends: Tensor) -> Tensor:
+    """Multiply each group of `left` [rows, K] by its 4-bit matrix, and read no matrix whose group is empty.
+
+    `packed` and `state` are what bitsandbytes makes of [groups * N, K] values, and K is a multiple of `LEAST_DEPTH`.
+    A matrix is decoded again for every 16 rows, so with many rows it is faster to dequantize it first.
+    """
+    from snugfit.model import triton_kernels
+
+    lines, depth = state.shape
+    _expect("left", left, (len(left), depth), *SIXTEEN_BITS)
+    if depth % LEAST_DEPTH:
+        raise ValueError(f"The matmul needs 4-bit rows whose length is a multiple of {LEAST_DEPTH}, but it is {depth}.")
+    output = left.new_empty(len(left), lines // len(ends))
+    triton_kernels.four_bit_matmul(output, left, packed, state, ends)
+    return output
 
 
 def _expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], *types: torch.dtype) -> None:

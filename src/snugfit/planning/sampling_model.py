@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from snugfit.data.sample import Sample
+from snugfit.model.expert_kernels import four_bit_reading
 from snugfit.model.families import family_of
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.packing import make_packs
 from snugfit.planning.savings.sharding import ShardingModel
-from snugfit.planning.time_model import SECONDS_PER_CALL, Rates, weight_bytes
+from snugfit.planning.time_model import SECONDS_PER_CALL, Rates
 from snugfit.planning.tracing import Stage, Tracer, peak_of
 from snugfit.planning.workload import Workload
 from snugfit.recipe.schema import ObjectiveKeys
@@ -25,6 +26,7 @@ from snugfit.step.settings import Settings
 _COPIES_OF_LOGITS = 5
 # The fast decoder makes this many calls in a fused layer, and this many around a step that it replays as a graph.
 _CALLS_IN_A_LAYER, _CALLS_AROUND_A_GRAPH = 33, 30
+_FOUR_BITS = 0.5  # in bytes
 
 
 class SamplingModel:
@@ -67,8 +69,30 @@ class SamplingModel:
     def _way(self, settings: Settings) -> Way:
         precision = self._tracer.precision(settings)
         is_whole = not (settings.sharded or settings.stream_layers) and precision.weights == precision.compute
-        kernels = Kernels(self._tracer.device, precision.compute, settings.plain_kernels)
-        return "plain" if self._model.why_plain else fastest_way(self._model.config, kernels, is_whole)
+        return "plain" if self._model.why_plain else fastest_way(self._model.config, self._kernels(settings), is_whole)
+
+    def _kernels(self, settings: Settings) -> Kernels:
+        return Kernels(self._tracer.device, self._tracer.precision(settings).compute, settings.plain_kernels)
+
+    def _weight_bytes(self, settings: Settings, rows: float, is_fast: bool) -> float:
+        """Return the bytes of memory traffic that the layers' matrices cause in a step for `rows` sequences."""
+        kernels, method = self._kernels(settings), settings.tuning_method
+        size = kernels.dtype.itemsize
+        usual = method.traffic(size)
+        # On a card, the fast decoder multiplies by 4-bit weights directly.
+        dense = _FOUR_BITS if is_fast and method.is_quantized and kernels.device.kind == "cuda" else usual
+        total = 0.0
+        for weight in self._model.weights:
+            if weight.used_share == 1:
+                total += weight.size * dense if weight.quantizable else 0
+                continue
+            chosen = 1 - (1 - weight.used_share) ** rows  # The share of experts that any row chooses, if all are alike.
+            if not (method.is_quantized and weight.quantizable):
+                total += weight.size * chosen * (usual if weight.quantizable else size)
+                continue
+            traffic = {"directly": chosen * _FOUR_BITS, "chosen": chosen * usual, "all": usual - (1 - chosen) * size}
+            total += weight.size * traffic[four_bit_reading(kernels, rows * weight.used_share, is_fast)]
+        return total
 
     def seconds(self, settings: Settings, rates: Rates, on_cpu: bool) -> float:
         """Return the predicted seconds that a step spends sampling.
@@ -84,11 +108,8 @@ class SamplingModel:
         head = self._config.vocab_size * self._config.hidden_size
         cache = sum(self._caches(round(rows), round(prompt + new / 2), size))
         way = self._way(settings)
-        is_fast, on_cuda = way != "plain", self._tracer.device.kind == "cuda"
-        # The fast decoder multiplies by 4-bit weights directly, but dequantizes experts as training does.
-        reads_4_bits = is_fast and on_cuda and not model.has_experts and settings.tuning_method.is_quantized
-        weights = model.quantizable_parameters / 2 if reads_4_bits else weight_bytes(model, settings)
-        moved = weights + head * size + cache
+        is_fast = way != "plain"
+        moved = self._weight_bytes(settings, rows, is_fast) + head * size + cache
         busy = rows * (flops + 2 * head) / rates.flops + moved / rates.bytes
         tokens = min(PREFILL_TOKENS, self._workload.sampled.longest_prompt)
         if way == "graphs":

@@ -6,7 +6,6 @@ caches.py, and the fused layers call the operations in operations.py, which have
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from snugfit.model.devices import Device
 from snugfit.model.dimensions import active_experts, layer_shapes
+from snugfit.model.expert_kernels import grouped_kernel
 from snugfit.model.families import why_plain
 from snugfit.model.fast_kernels import GRAPHS, LAYERS
 from snugfit.model.gradient_checkpointing import decoder_layers
@@ -37,8 +37,7 @@ def fastest_way(config: Any, kernels: Kernels, is_whole: bool) -> Way:
     if not all(map(can_hold, layer_shapes(config))):
         return "plain"
     # A loop over the experts makes the host wait for the card, which a graph cannot do.
-    on_card = replace(kernels, device=replace(kernels.device, is_present=True))
-    has_a_loop = active_experts(config) > 1 and not on_card.can_group_matmuls()
+    has_a_loop = active_experts(config) > 1 and grouped_kernel(kernels) == "loop"
     return "graphs" if kernels.device.kind == "cuda" and GRAPHS.is_on(kernels.plain) and not has_a_loop else "decoder"
 
 
