@@ -11,7 +11,9 @@ from snugfit.errors import InputError
 def library_versions() -> dict[str, str]:
     """Return the version of each installed library that can affect a run's results."""
     names = ("snugfit", "torch", "transformers", "peft", "bitsandbytes")
-    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+    # Of several copies on the path, Python imports the first.
+    firsts = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {name: found.version for name, found in firsts.items() if found}
 
 
 def require(module: str, *, purpose: str, package: str | None = None) -> ModuleType:
