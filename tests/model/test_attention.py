@@ -99,6 +99,8 @@ def test_varlen_takes_a_pack_in_one_call_unless_the_copies_of_a_prefix_are_many(
         ("qwen3", "fp32", {}, False),
         ("gemma2", "fp16", {}, False),
         ("qwen3", "fp16", {"head_dim": 12}, False),
+        ("qwen3_next", "fp16", {"head_dim": 256}, True),
+        ("qwen3", "fp16", {"head_dim": 264}, False),
     ],
 )
 def test_a_model_takes_varlen_where_that_suits_it(family, precision, changes, is_used, flash, monkeypatch, tmp_path):
@@ -109,6 +111,12 @@ def test_a_model_takes_varlen_where_that_suits_it(family, precision, changes, is
     expected = plain_gradients(stock_twin(learner, folder, tmp_path / "adapter"), related_samples())[1]
     assert gap(gradients(learner.policy.model), expected) < 0.02
     assert bool(flash.calls) == is_used
+
+
+@pytest.mark.parametrize("capability", [None, (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)])
+def test_only_the_large_cards_take_every_head_size_up_to_256(capability):
+    refused = [size for size in range(8, 272, 8) if not varlen.suits_varlen(torch.bfloat16, size, capability)]
+    assert refused == ([264] if capability in ((8, 0), (9, 0), (10, 0)) else [200, 208, 216, 224, 264])
 
 
 @pytest.mark.parametrize(("capability", "way"), [((6, 0), "blocks"), ((7, 5), "blocks"), ((8, 6), "varlen")])

@@ -33,9 +33,15 @@ class Sequences(Part):
     most_keys: int
 
 
-def suits_varlen(dtype: torch.dtype, head_size: int) -> bool:
-    # Above 192, the backward kernel needs more shared memory than consumer cards have.
-    return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 192
+def suits_varlen(dtype: torch.dtype, head_size: int, capability: tuple[int, int] | None = None) -> bool:
+    """Return whether FlashAttention can train such heads without dropout, on a card of this compute `capability`.
+
+    Without a `capability`, the answer holds for every card from Ampere on.
+    """
+    # For these sizes, torch's backward kernel needs the shared memory of an A100, an H100 or a B200.
+    needs_large_card = 192 < head_size <= 224
+    is_large_card = capability is not None and (capability == (8, 0) or capability[0] in (9, 10))
+    return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 256 and (is_large_card or not needs_large_card)
 
 
 def groups_of(pack: Pack) -> list[list[Branch]]:
