@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from snugfit.model.offloading.buses import Bus, Wait
-from snugfit.model.offloading.stores import DiskStore, HostStore, Store, bytes_of
+from snugfit.model.offloading.stores import DiskStore, HostPool, Store, bytes_of
 
 # An input up to this size is fetched one layer early. A larger one is not: its pass is short of memory, and so long
 # that attention takes far more time than the copy.
 MOST_PREFETCHED_BYTES = 2**28
+# A run replaces its `OffloadedInputs` when the number of recomputed layers changes, and the new one takes over the
+# pool. The pool is freed with the last of them.
+_POOLS: weakref.WeakValueDictionary[Bus, HostPool] = weakref.WeakValueDictionary()
 
 
 class _Offloaded:
@@ -44,12 +47,14 @@ class _Offloaded:
 class OffloadedInputs(saved_tensors_hooks):
     """Within this context, the tensors that autograd saves for the backward pass are moved off the device.
 
-    They wait in host memory, or with `on_disk` in files. Use one instance for all the layers of a pass.
+    They wait in host memory that later passes use again, or with `on_disk` in files. Use one instance for all the
+    layers of a pass.
     """
 
     def __init__(self, bus: Bus, on_disk: bool) -> None:
         super().__init__(self._send, lambda saved: saved if isinstance(saved, Tensor) else saved.take())
-        self._bus, self._new_store = bus, DiskStore if on_disk else HostStore
+        self._bus = bus
+        self._new_store = DiskStore if on_disk else _POOLS.setdefault(bus, HostPool()).new_store
         self._latest: weakref.ref[_Offloaded] | None = None
 
     def _send(self, tensor: Tensor) -> Tensor | _Offloaded:

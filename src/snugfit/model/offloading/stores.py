@@ -1,6 +1,8 @@
 """The two places where bytes wait while they are off the device: host memory and a file on disk."""
 
 import tempfile
+import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.files.writing import cache_folder
+
+BLOCK_BYTES = 2**25
 
 
 class Store(Protocol):
@@ -36,6 +40,53 @@ class HostStore:
 
     def read_into(self, start: int, target: Tensor) -> None:
         target.copy_(self._bytes[start : start + len(target)])
+
+
+class HostPool:
+    """Host memory that is lent to short-lived stores, and used again once nothing refers to them.
+
+    The system has to supply and clear each page of new memory, which takes several times as long as a copy into it.
+    The stores lie end to end in one row of blocks, so passes of any length share the memory that the largest needs.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[HostStore] = []
+        self._lent: weakref.WeakSet[_LentStore] = weakref.WeakSet()
+
+    def new_store(self, size: int) -> Store:
+        first = 0
+        for taken in sorted(self._lent, key=lambda store: store.first):
+            if taken.first - first >= size:
+                break
+            first = taken.first + taken.size
+        while len(self._blocks) * BLOCK_BYTES < first + size:
+            self._blocks.append(HostStore(BLOCK_BYTES))
+        store = _LentStore(self._blocks, first, size)
+        self._lent.add(store)
+        return store
+
+
+class _LentStore:
+    """The `size` bytes of a `HostPool`'s blocks that begin at the offset `first`."""
+
+    def __init__(self, blocks: list[HostStore], first: int, size: int) -> None:
+        self._blocks, self.first, self.size = blocks, first, size
+
+    def write(self, start: int, source: Tensor) -> None:
+        for block, offset, piece in self._pieces(start, source):
+            block.write(offset, piece)
+
+    def read_into(self, start: int, target: Tensor) -> None:
+        for block, offset, piece in self._pieces(start, target):
+            block.read_into(offset, piece)
+
+    def _pieces(self, start: int, tensor: Tensor) -> Iterator[tuple[HostStore, int, Tensor]]:
+        """Cut `tensor`, which belongs at `start`, where the blocks end. Yield each piece with its block and offset."""
+        done = 0
+        while done < len(tensor):
+            index, offset = divmod(self.first + start + done, BLOCK_BYTES)
+            yield self._blocks[index], offset, tensor[done : done + BLOCK_BYTES - offset]
+            done += BLOCK_BYTES - offset
 
 
 class DiskStore:
