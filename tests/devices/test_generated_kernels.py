@@ -11,7 +11,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from snugfit.model import head
-from snugfit.model.fused import layers
+from snugfit.model.fused import hybrid_layers, layers
+from snugfit.model.recurrence import convolution
 from snugfit.model.torch_compile import compile_pointwise
 
 triton = pytest.importorskip("triton")
@@ -19,6 +20,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.version.cuda, reaso
 
 HIDDEN, INNER, LOGITS, ANGLES = (4096, 3584), (4096, 18944), (448, 152064), (4096, 1, 64)
 HALF = torch.float16
+MIXED, TAPS, HEADS = (4096, 8192), (4, 8192), (4096 * 32, 128)
+TABLE = [((4096, 4), torch.int64), ((4096, 4), torch.bool)]
 # Each function, with its arguments and the number of large tensors that it allocates. A tuple is a tensor's shape.
 CASES = [
     (layers.rms_norm, [HIDDEN, HIDDEN[1:], 0.0, 1e-6, HALF], 1),
@@ -26,6 +29,12 @@ CASES = [
     (layers.gated, [INNER, INNER, None], 1),
     (layers.gated_backward, [INNER, INNER, INNER, None], 2),
     (layers.rotated, [(4096, 28, 128), ANGLES, ANGLES], 1),
+    (convolution.activated_sum, [MIXED, TAPS, *TABLE], 1),
+    (convolution.activated_sum_backward, [MIXED, MIXED, TAPS, *TABLE], 1),
+    (convolution.weighted_sum, [MIXED, TAPS, *TABLE], 1),
+    (hybrid_layers.gated_norm, [HEADS, HEADS, HEADS[1:], 1e-6], 1),
+    (hybrid_layers.gated_norm_backward, [HEADS, HEADS, HEADS, HEADS[1:], 1e-6, False], 2),
+    (hybrid_layers.partly_rotated, [(4096, 16, 256), (4096, 1, 32), (4096, 1, 32)], 1),
     (head.target_log_probs, [LOGITS, ((448, 1), torch.int64), 1.0], 0),
     (head.scaled_probabilities, [LOGITS, ((448, 1), torch.float32), 0.7], 1),
 ]

@@ -88,9 +88,13 @@ def branching_samples():
     ]
 
 
-def naive_fla_kernel(q, k, v, g, beta, initial_state, output_final_state, cu_seqlens, use_qk_l2norm_in_kernel):
+def naive_fla_kernel(q, k, v, g, beta, initial_state, output_final_state, cu_seqlens, **options):
     """The recurrence that flash-linear-attention documents for `chunk_gated_delta_rule`, one token at a time."""
-    assert use_qk_l2norm_in_kernel and len(q) == 1 and q.shape[2] == v.shape[2]
+    assert options["use_qk_l2norm_in_kernel"] and len(q) == 1 and options["cu_seqlens_cpu"].equal(cu_seqlens)
+    starts = [range(0, length, options["chunk_size"]) for length in cu_seqlens.diff().tolist()]
+    chunks = [[sequence, chunk] for sequence, own in enumerate(starts) for chunk in range(len(own))]
+    assert options["chunk_indices"].tolist() == chunks and options["chunk_indices"].is_contiguous()
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     q, k = (x[0] * (x[0].square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     outputs, last_states = [], []
     for sequence, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):

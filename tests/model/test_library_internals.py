@@ -102,6 +102,23 @@ def test_the_optional_recurrence_kernel_can_be_left_out():
         assert function.__code__.co_filename.endswith("modeling_qwen3_next.py"), CHANGED
 
 
+def test_both_forms_of_the_delta_rule_are_found_and_put_back():
+    model = AutoModelForCausalLM.from_config(tiny_config("qwen3_next"))
+    names, before = vars(inspect.getmodule(model)), vars(inspect.getmodule(model)).copy()
+    with internals.without_optional_recurrence_kernel(model):
+        changed = {name for name in before if names[name] is not before[name]}
+    assert changed == {"torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"}, CHANGED
+    assert all(names[name] is before[name] for name in changed)
+
+
+def test_expandable_segments_can_be_switched_at_any_time():
+    if not (settings := getattr(torch._C, "_accelerator_getAllocatorSettings", None)):
+        pytest.skip("this torch does not show its allocator's settings")
+    for is_on in (True, False):
+        internals.set_expandable_segments(is_on)
+        assert settings() == f"expandable_segments:{is_on}", CHANGED
+
+
 def test_edited_stop_tokens_survive_saving_and_loading():
     model = AutoModelForCausalLM.from_config(tiny_config())
     assert model.generation_config._from_model_config, CHANGED

@@ -6,10 +6,9 @@ Any release may change them, so tests/model/test_library_internals.py tests each
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -71,6 +70,11 @@ def allowing_many_compilations() -> Any:
     return torch._dynamo.config.patch(recompile_limit=128)
 
 
+def set_expandable_segments(is_on: bool) -> None:
+    """Change the CUDA allocator's setting for its later allocations. It reads its environment variable only once."""
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{is_on}")
+
+
 def uses_sdpa(model: Any) -> bool:
     return model.config._attn_implementation == "sdpa"
 
@@ -90,15 +94,36 @@ def apply_experts_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_and_up)
 
 
+def torch_versions_of_fla(module: Any) -> dict[str, Any]:
+    """Find the functions in the file of `module`'s class that call flash-linear-attention (FLA) if it is installed.
+
+    Return the plain torch version of each, by its name.
+    """
+    found = {}
+    for name, function in vars(sys.modules[type(module).__module__]).items():
+        if isinstance(function, torch.nn.Module):  # The `kernels` library, if it is installed, has wrapped it again.
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        is_wrapped = inspect.isfunction(function) and hasattr(function, "__wrapped__")
+        if is_wrapped and inspect.getclosurevars(function).nonlocals.get("package") == "fla":
+            found[name] = inspect.unwrap(function)
+    return found
+
+
+@contextmanager
+def using_functions(kind: type, functions: dict[str, Any]) -> Iterator[None]:
+    """Within this context, the file that defines the class `kind` calls `functions` in place of its own."""
+    names = vars(sys.modules[kind.__module__])
+    own = {name: names[name] for name in functions}
+    names.update(functions)
+    try:
+        yield
+    finally:
+        names.update(own)
+
+
 def without_optional_recurrence_kernel(model: Any) -> AbstractContextManager[Any]:
-    """Return a context in which the model's Gated DeltaNet layers run in plain torch, even if FLA is installed."""
-    module, name = sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule"
-    if not hasattr(module, name):
-        return nullcontext()
-    function = getattr(module, name)
-    if isinstance(function, torch.nn.Module):  # The `kernels` library, if it is installed, has wrapped it once more.
-        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
-    return mock.patch.object(module, name, inspect.unwrap(function))
+    """Return a context in which the model's own recurrent layers run in plain torch, even if FLA is installed."""
+    return using_functions(type(model), torch_versions_of_fla(model))
 
 
 def peft_refuses(model: Any, name: str) -> bool:

@@ -16,6 +16,7 @@ from snugfit.model.dimensions import active_experts
 from snugfit.model.experts import group_experts
 from snugfit.model.families import family_of, why_model_is_plain
 from snugfit.model.fast_kernels import HEAD, LAYERS, SDPA
+from snugfit.model.fused.hybrid_layers import fuse_hybrid_layers
 from snugfit.model.fused.layers import fuse
 from snugfit.model.gradient_checkpointing import decoder_layers
 from snugfit.model.head import Head, Loss, chunks_at_once
@@ -27,6 +28,7 @@ from snugfit.model.packing import Pack
 from snugfit.model.precision import Precision
 from snugfit.model.quantizing import stacked_experts
 from snugfit.model.recurrence.delta_net import pack_recurrent_layers
+from snugfit.model.recurrence.stock_layers import keep_stock_layers_in_torch
 
 
 class Policy(nn.Module):
@@ -189,14 +191,18 @@ def prepare_for_packs(core: Any, kernels: Kernels) -> None:
     set_attention(core, IMPLEMENTATION)
     pack_recurrent_layers(core, kernels)
     if LAYERS.is_on(kernels.plain):
-        fuse(core, family_of(core.config), kernels)
+        family = family_of(core.config)
+        fuse(core, family, kernels)
+        fuse_hybrid_layers(core, family.class_prefix, kernels)
 
 
 def prepare_layers(model: Any, kernels: Kernels) -> None:
-    """Make a MoE's experts use grouped matmuls, and keep large activations in fp32 if the model would overflow fp16.
+    """Make the changes to a model that the fast path, the plain path and sampling all need.
 
-    The fast path, the plain path and sampling all need this.
+    A MoE's experts use grouped matmuls, transformers' own recurrent layers run in plain torch, and large activations
+    are kept in fp32 if the model would overflow fp16.
     """
+    keep_stock_layers_in_torch(decoder_layers(model))
     # With `sdpa` among the plain kernels, transformers and peft run the experts themselves. They cannot read 4-bit
     # experts, so those are always grouped.
     are_quantized = any(hasattr(experts.down_proj, "packed") for experts in stacked_experts(model).values())

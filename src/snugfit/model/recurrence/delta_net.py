@@ -7,7 +7,6 @@ information from one sample into the next.
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,7 +15,8 @@ from snugfit.model.attention.layout import CachedLayout, Layout
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.recurrence.across_passes import convolve_with_prefix, recur_with_prefix
 from snugfit.model.recurrence.chunked import chunked_delta_rule
-from snugfit.model.recurrence.fla_kernel import fla_delta_rule
+from snugfit.model.recurrence.convolution import convolve
+from snugfit.model.recurrence.fla_kernel import fla_delta_rule, fla_is_sound_on
 from snugfit.model.survey import is_delta_net
 
 
@@ -43,13 +43,13 @@ def _forward(
     with torch.autocast(mixed.device.type, enabled=False):
         taps = layer.conv1d.weight[:, 0].T.to(mixed.dtype).contiguous()
         if isinstance(layout, Layout):
-            mixed = functional.silu(convolve_with_prefix(_convolve, layer.conv1d, mixed, taps, layout))
+            mixed = convolve_with_prefix(partial(convolve, kernels), layer.conv1d, mixed, taps, layout)
         else:
             mixed = functional.silu(layout.convolve(layer, mixed, taps))
         query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
         query, key = (tensor.unflatten(-1, (-1, layer.head_k_dim)) for tensor in (query, key))
         log_decay = -layer.A_log.float().exp() * functional.softplus(decay.float() + layer.dt_bias)
-        rule = fla_delta_rule if kernels.uses_fla else chunked_delta_rule
+        rule = fla_delta_rule if kernels.uses_fla and fla_is_sound_on(kernels.device) else chunked_delta_rule
         inputs = [query, key, value.unflatten(-1, (-1, layer.head_v_dim)), log_decay, strength.sigmoid()]
         output = (
             recur_with_prefix(rule, layer, inputs, layout)
@@ -72,57 +72,3 @@ def _project(layer: Any, hidden: Tensor) -> list[Tensor]:
     parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden), layer.in_proj_ba(hidden))
     query, key, value, *others = (part.squeeze(0).flatten(1) for part in parts)
     return [torch.cat([query, key, value], dim=-1), *others]
-
-
-def _convolve(x: Tensor, taps: Tensor, layout: Layout) -> Tensor:
-    """Apply a causal convolution with the weights `taps` [width, channels] to each channel of `x` [T, channels].
-
-    Each token reads only earlier tokens of its own sample.
-    """
-    return _Convolution.apply(x, taps, *layout.once(_branch_starts, len(taps)))
-
-
-def _branch_starts(layout: Layout, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Find the tokens of a pack for which a causal convolution of `width` along the packed row would read wrong inputs.
-
-    These are the first few tokens of each branch of the prefix tree, whose neighbours in the row may belong to another
-    sample. The result is the indices of those N tokens, the indices of their true inputs [N, width], and a mask [N,
-    width, 1] that is false where an input would lie before the start of the sample.
-    """
-    windows = []
-    for branch in layout.pack.branches:
-        path = np.concatenate([np.full(width - 1, -1), branch.path[: branch.shared + width - 1]])
-        windows.append(np.lib.stride_tricks.sliding_window_view(path, width)[branch.shared :])
-    inputs = np.concatenate(windows)
-    tokens, exists = inputs[:, -1].copy(), (inputs >= 0)[..., None]
-    return layout.tensor(tokens), layout.tensor(inputs.clip(min=0)), layout.tensor(exists)
-
-
-class _Convolution(torch.autograd.Function):
-    """A causal convolution over a pack, in which no sample reads another's tokens.
-
-    It convolves the packed row as one sequence, and then recomputes the few outputs after each place where the row
-    jumps to another sample.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, starts: Tensor, inputs: Tensor, exists: Tensor) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, taps, starts, inputs, exists)
-        output = x * taps[-1]
-        for back in range(1, len(taps)):
-            output[back:].addcmul_(x[:-back], taps[-1 - back])
-        return output.index_copy_(0, starts, (x[inputs] * exists * taps).sum(1))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, taps, starts, inputs, exists = ctx.saved_tensors
-        at_starts, grad = grad.index_select(0, starts)[:, None] * exists, grad.index_fill(0, starts, 0)
-        grad_x = grad * taps[-1]
-        for back in range(1, len(taps)):
-            grad_x[:-back].addcmul_(grad[back:], taps[-1 - back])
-        grad_x.index_add_(0, inputs.flatten(), (at_starts * taps).flatten(0, 1))
-        grad_taps = None
-        if x is not None:
-            shifted = [(grad[back:] * x[: max(0, len(x) - back)]).sum(0) for back in reversed(range(len(taps)))]
-            grad_taps = torch.stack(shifted) + (at_starts * x[inputs]).sum(0)
-        return grad_x, grad_taps, None, None, None

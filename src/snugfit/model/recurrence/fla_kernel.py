@@ -5,6 +5,7 @@ needs the state at the token where it leaves its prefix, so the tree is cut into
 at one depth of the tree form a level, which is one call of the kernel.
 """
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +13,34 @@ import torch
 from torch import Tensor
 
 from snugfit.model.attention.layout import Layout
+from snugfit.model.devices import Device
 from snugfit.model.packing import Branch
 from snugfit.model.recurrence.runs_of_tokens import levels_of
+
+_HOPPER, _FIRST_SOUND_TRITON = (9, 0), (3, 7, 1)
+_CHUNK_TOKENS = 64
+
+
+def fla_is_sound_on(device: Device) -> bool:
+    """Return whether the installed Triton compiles FLA's kernels correctly for `device`.
+
+    With an older Triton, FLA refuses its backward pass on Hopper, since the result would be wrong. On Blackwell it
+    warns of illegal memory accesses, from which a process cannot recover.
+    """
+    if device.capability < _HOPPER:
+        return True
+    import triton
+
+    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:3])) >= _FIRST_SOUND_TRITON
 
 
 @dataclass(frozen=True)
 class _Level:
     tokens: Tensor
     bounds: Tensor  # Where each sequence starts among the tokens, and where the last one ends.
+    # Without these two, FLA would wait for the card in every layer, to read the bounds back and to send the chunks.
+    host_bounds: Tensor
+    chunks: Tensor  # For each chunk of tokens, the number of its sequence and its own number within that.
     parents: Tensor | None  # For each sequence, the one in the level before it whose last state it starts from.
 
 
@@ -41,7 +62,9 @@ def _cut_at_forks(layout: Layout) -> tuple[list[_Level], Tensor]:
         order.append(np.concatenate([np.arange(run.start, run.end) for run in runs]))
         bounds = np.cumsum([0, *(run.end - run.start for run in runs)])
         parents = layout.tensor(np.array([by_last_token[run.before] for run in runs])) if levels else None
-        levels.append(_Level(layout.tensor(order[-1]), layout.tensor(bounds), parents))
+        counts = -(-np.diff(bounds) // _CHUNK_TOKENS)
+        chunks = layout.tensor(np.argwhere(np.arange(counts.max()) < counts[:, None]).copy())
+        levels.append(_Level(layout.tensor(order[-1]), layout.tensor(bounds), torch.tensor(bounds), chunks, parents))
         by_last_token = {run.end - 1: index for index, run in enumerate(runs)}
     return levels, layout.tensor(np.concatenate(order).argsort())
 
@@ -55,7 +78,6 @@ def fla_delta_rule(
     """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    query, key = (tensor.repeat_interleave(value.shape[1] // key.shape[1], dim=1) for tensor in (query, key))
     levels, slots = layout.once(_cut_at_forks)
     outputs, states = [], None
     for level in levels:
@@ -69,6 +91,9 @@ def fla_delta_rule(
             initial_state=None if states is None else states.index_select(0, level.parents),
             output_final_state=level is not levels[-1],
             cu_seqlens=level.bounds,
+            cu_seqlens_cpu=level.host_bounds,
+            chunk_indices=level.chunks,
+            chunk_size=_CHUNK_TOKENS,
             use_qk_l2norm_in_kernel=True,
         )
         outputs.append(output[0])
