@@ -13,6 +13,7 @@ import psutil
 from torch import nn
 
 from snugfit.model.devices import Device
+from snugfit.model.library_internals import set_expandable_segments
 from snugfit.recipe.units import format_size
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -23,16 +24,18 @@ _MPS_DEFAULT_FRACTION = 1.7  # This is the default of PYTORCH_MPS_HIGH_WATERMARK
 def expandable_segments() -> Iterator[None]:
     """Turn on the CUDA allocator's expandable segments, so that micro-batches of varying size do not fragment memory.
 
-    The allocator reads this when CUDA is first used. Nothing changes if the user has configured the allocator.
+    This works even if the process has used CUDA already. Nothing changes if the user has configured the allocator.
     """
     if sys.platform != "linux" or {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         yield
         return
-    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # The processes that a run starts read this.
+    set_expandable_segments(True)
     try:
         yield
     finally:
         os.environ.pop("PYTORCH_ALLOC_CONF", None)
+        set_expandable_segments(False)
 
 
 class MemoryCap:
