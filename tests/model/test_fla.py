@@ -1,7 +1,7 @@
 """flash-linear-attention (FLA) comes with snugfit, is used only where it works, and does no harm elsewhere."""
 
 import functools
-import importlib.util
+import importlib.machinery
 import inspect
 import os
 import subprocess
@@ -25,7 +25,7 @@ from snugfit.model.recurrence import delta_net
 from snugfit.model.recurrence.fla_kernel import fla_is_sound_on
 from snugfit.runs import find_model
 
-needs_fla = pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs fla-core")
+needs_fla = pytest.mark.skipif(not importlib.machinery.PathFinder.find_spec("fla"), reason="needs fla-core")
 
 
 def run_python(code, **variables):
