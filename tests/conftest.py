@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -27,6 +28,10 @@ import snugfit
 from snugfit.cli.main import main
 from snugfit.tasks.isolation import INSIDE
 from snugfit.training import preflight
+
+# Older versions of transformers would call its Triton kernels on a CPU, in the stock models that tests compare with.
+if not torch.cuda.is_available():
+    sys.modules["fla"] = None
 
 # At Python's default of 700, a tenth of the time goes into looking for garbage.
 gc.set_threshold(50_000)

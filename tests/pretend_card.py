@@ -12,6 +12,7 @@ import copy
 import ctypes
 import itertools
 import multiprocessing.util
+import sys
 import threading
 import warnings
 import weakref
@@ -453,6 +454,7 @@ def install(name):
     from snugfit.model.offloading import buses, embeddings
 
     state.model = model = MODELS[name]
+    sys.modules["fla"] = None  # Its Triton kernels need a real card.
     _setup_privateuseone_for_python_backend(NAME, _backend(model))
     with warnings.catch_warnings(action="ignore"):
         _register_kernels()

@@ -15,9 +15,11 @@ import pytest
 import torch
 from oracle import make_learner, random_ids, related_samples
 from packaging.requirements import Requirement
+from runs import train
 from tiny import save_tiny_model
 from transformers.models.qwen3_next import modeling_qwen3_next
 
+import snugfit
 from snugfit.model.devices import Device, find_device
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.loading import load_for_inference
@@ -143,3 +145,24 @@ for actual, expected in zip(*([output, *torch.autograd.grad(output, inputs, grad
 def test_its_kernel_gives_the_plain_twins_gradient_in_tritons_interpreter():
     gaps = run_python(INTERPRETED, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="").stdout.split()
     assert len(gaps) == 6 and all(float(gap) < 1e-4 for gap in gaps)
+
+
+@needs_fla
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
+def test_without_a_card_training_sampling_and_export_do_not_import_it():
+    save_tiny_model("model", "qwen3_5")
+    code = """
+import sys, snugfit
+from runs import train
+train("model", "train.steps=1")
+snugfit.Client("run").generate("task", max_new_tokens=3)
+snugfit.export("run", "merged", "merged")
+assert "fla" not in sys.modules
+"""
+    assert "Triton" not in run_python(code).stderr and Path("merged/config.json").exists()
+
+
+def test_a_survey_and_an_exports_verification_do_not_call_it(transformers_calls_a_broken_fla, unplanned):
+    train(save_tiny_model("model", "qwen3_next", linear_value_head_dim=16), "train.steps=1")
+    assert snugfit.export("run", "merged", "merged").verification

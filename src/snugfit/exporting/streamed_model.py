@@ -9,7 +9,9 @@ from torch import nn
 
 from snugfit.exporting.sample_rows import ScoredText
 from snugfit.model.devices import accelerator
+from snugfit.model.gradient_checkpointing import decoder_layers
 from snugfit.model.quantizing import quantizable_experts, quantizable_linears
+from snugfit.model.recurrence.stock_layers import keep_stock_layers_in_torch
 from snugfit.model.weights.lazy_tensors import Checkpoint
 from snugfit.model.weights.stored_weights import StoredWeights
 from snugfit.model.wrappers import empty_model
@@ -25,6 +27,7 @@ class StreamedModel(StoredWeights):
         self.model = empty_model(
             config, torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
         ).eval()
+        keep_stock_layers_in_torch(decoder_layers(self.model))
         super().__init__(self.model, checkpoint)
         self.linears, self.experts = quantizable_linears(self.model), quantizable_experts(self.model)
         names = {module: name for name, module in self.model.named_modules()}

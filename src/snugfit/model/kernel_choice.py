@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugfit.model.attention.layout import Attention
 from snugfit.model.devices import Device
-from snugfit.model.fast_kernels import ATTENTION, EXPERTS, RECURRENCE
+from snugfit.model.fast_kernels import ATTENTION, RECURRENCE
 from snugfit.model.library_internals import onednn_linear
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,14 +57,6 @@ class Kernels:
         """
         suits = self.device.is_present and self.device.has_flash_attention and self.dtype == torch.bfloat16
         return suits and RECURRENCE.is_on(self.plain) and find_spec("fla") is not None
-
-    def can_group_matmuls(self, *widths: int) -> bool:
-        """Whether MoE experts whose matrices have these `widths` use torch's grouped matmul, and not a loop."""
-        # The planner always uses the grouped matmul. The loop needs the same memory, but cannot run on fake tensors.
-        if not self.device.is_present:
-            return True
-        suits = self.device.has_grouped_matmul and self.dtype == torch.bfloat16
-        return suits and not any(width % 8 for width in widths) and EXPERTS.is_on(self.plain)
 
     def adds_gradient_itself(self, weight: Tensor) -> bool:
         """Whether a fused layer adds the 16-bit gradient of an fp32 `weight` straight to its `.grad`.

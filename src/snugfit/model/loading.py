@@ -32,6 +32,7 @@ from snugfit.model.quantizing import (
     stacked_experts,
 )
 from snugfit.model.random_models import MadeUpModel
+from snugfit.model.recurrence.stock_layers import hiding_fla_without_a_card
 from snugfit.model.weights.dequantizing import stored_format
 from snugfit.model.weights.lazy_tensors import Checkpoint, LazyTensor, read_checkpoint
 from snugfit.model.weights.loading_in_turn import Receiver, load_in_turn
@@ -148,6 +149,7 @@ def _read_checkpoint(location: str, mapped: bool) -> Checkpoint:
         raise _cannot_load(location, error) from error
 
 
+@hiding_fla_without_a_card()
 def _from_pretrained(
     config: PreTrainedConfig,
     source: ModelSource,

@@ -20,7 +20,7 @@ from snugfit.model.attention.dispatch import set_attention
 from snugfit.model.config_cache import once_per_config
 from snugfit.model.families import runs_own_code
 from snugfit.model.gradient_checkpointing import decoder_layers
-from snugfit.model.library_internals import takes_attention_interface
+from snugfit.model.library_internals import takes_attention_interface, without_optional_recurrence_kernel
 from snugfit.model.wrappers import empty_model, is_wrapper
 
 _IMPLEMENTATION = "snugfit-survey"
@@ -128,7 +128,8 @@ def _run(model: Any) -> list[Any]:
         model = model.get_decoder()
     options = {"use_cache": True} if "use_cache" in inspect.signature(model.forward).parameters else {}
     # transformers would warn that an optional kernel is missing, although nothing is computed here.
-    with mock.patch.object(logging.getLogger("transformers.integrations.hub_kernels"), "disabled", True):
+    quietly = mock.patch.object(logging.getLogger("transformers.integrations.hub_kernels"), "disabled", True)
+    with quietly, without_optional_recurrence_kernel(model):
         output = model(input_ids=torch.zeros(1, _TOKENS, dtype=torch.long, device="meta"), **options)
     return next((value.layers for value in output.values() if hasattr(value, "layers")), [])
 

@@ -17,6 +17,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from snugfit.errors import InputError
+from snugfit.model.recurrence.stock_layers import hiding_fla_without_a_card
 
 TEXT_PREFIX = "model.language_model."
 TOWERS = r"model\.(?!language_model\.).*"  # This regular expression matches the names of all modules in the towers.
@@ -27,6 +28,7 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
     return has_text_model and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
+@hiding_fla_without_a_card()
 def empty_model(config: PreTrainedConfig, dtype: torch.dtype | None = None, **options: Any) -> Any:
     """Build the model with its weights on the meta device, and without a multimodal model's image or sound layers.
 

@@ -254,7 +254,9 @@ class MemoryModel:
         is_converted = stored_format(self._model.config) and not settings.tuning_method.is_quantized
         loads_whole = settings.sharded and is_converted
         loading = 2 * self._model.parameters if loads_whole else 0
-        return settings.count * _HOST_RUNTIME + kept + max(settings.count * max(offloaded, loading), saving)
+        # The memory of offloaded activations is kept between steps, and so also while a checkpoint is saved.
+        training = settings.count * offloaded + saving
+        return settings.count * _HOST_RUNTIME + kept + max(settings.count * loading, training)
 
     def _on_disk(self, settings: Settings) -> int:
         return settings.count * self.streaming.of(settings).total if settings.stream_from_disk else 0

@@ -72,7 +72,8 @@ class Tracer:
 
     def attention(self, settings: Settings) -> Attention:
         kernels = self._kernels(settings)
-        is_unsuited = not all(suits_varlen(kernels.dtype, layer.head_size) for layer in self.model.layer_shapes)
+        sizes = {layer.head_size for layer in self.model.layer_shapes}
+        is_unsuited = not all(suits_varlen(kernels.dtype, size, self.device.capability) for size in sizes)
         return "blocks" if kernels.attention == "varlen" and is_unsuited else kernels.attention
 
     def make_policy(self, settings: Settings, model: Any, precision: Precision, kernels: Kernels) -> Policy:

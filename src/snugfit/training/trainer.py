@@ -141,9 +141,9 @@ def load_within_plan(
     cap.reuse_freed_memory(below=0)
     try:
         learner = load_learner(recipe, plan.run_settings(), ranks, made_up)
-    except (RuntimeError, MemoryError) as error:
+    except BaseException as error:
         cap.lift()
-        if not is_out_of_memory(error):
+        if not (isinstance(error, RuntimeError | MemoryError) and is_out_of_memory(error)):
             raise
         raise DoesNotFitError(
             "Loading the model ran out of memory, though the plan fits. Set hardware.reserved to what other programs "

@@ -57,7 +57,7 @@ def attend(
         inputs = _with_prefix(layer, query, key, value, layout)
         if way == "strips" and not window:
             output = StripAttention.apply(*inputs, layout, scale, kept)
-        elif way == "varlen" and suits_varlen(value.dtype, value.shape[-1]):
+        elif way == "varlen" and suits_varlen(value.dtype, value.shape[-1], layout.device.capability):
             output = VarlenAttention(layout, value.dtype, scale, window, kept)(*inputs)
         else:
             output = BlockAttention(layout, value.dtype, scale, window, kept, dropout, softcap, sinks)(*inputs)
