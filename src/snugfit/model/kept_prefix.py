@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 
 class KeptPrefix:
-    """Holds, for each module, the tensors through which later tokens see a prefix of `length` tokens."""
+    """Holds, for each module, the tensors through which later tokens see a prefix of `length` tokens.
 
-    def __init__(self, length: int) -> None:
-        self.length = length
+    Passes without a gradient set `collects_gradients` to false, which halves the memory. See frozen_prefix.py.
+    """
+
+    def __init__(self, length: int, collects_gradients: bool = True) -> None:
+        self.length, self._collects_gradients = length, collects_gradients
         self._tensors: dict[nn.Module, list[Tensor]] = {}
 
     def offer(self, module: nn.Module, carrier: Tensor, *tensors: Tensor) -> Tensor:
@@ -28,13 +31,15 @@ class KeptPrefix:
         if module in self._tensors:
             return _WithGradients.apply([kept.grad for kept in self._tensors[module]], carrier, *tensors)
         # These may be views of a wider projection, which must not be kept with them.
-        self._tensors[module] = [tensor.clone().requires_grad_() for tensor in tensors]
-        for kept in self._tensors[module]:
-            kept.grad = torch.zeros_like(kept)  # Autograd would keep a view of a whole pass's gradient instead.
+        self._tensors[module] = [tensor.clone() for tensor in tensors]
+        if self._collects_gradients:
+            for kept in self._tensors[module]:
+                # Autograd would keep a view of a whole pass's gradient instead.
+                kept.requires_grad_().grad = torch.zeros_like(kept)
         return carrier
 
     def recorded(self, module: nn.Module) -> list[Tensor]:
-        """Return the prefix's recorded tensors for `module`, such as its keys and values. They collect gradients."""
+        """Return the prefix's recorded tensors for `module`, such as its keys and values."""
         return self._tensors[module]
 
 

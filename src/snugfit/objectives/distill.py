@@ -67,6 +67,9 @@ class Distill(Objective):
     def _served(self) -> ServedTeacher:
         return ServedTeacher(str(self.settings.teacher), str(self.settings.teacher_url))
 
+    def teacher_samples(self, pack: Pack) -> Sequence[Sample]:
+        return [one.rewritten or one for one in responses.attempts_in(pack.samples)]
+
     def loss(self, pack: Pack) -> Loss:
         members = responses.attempts_in(pack.samples)
         sampled = self.policy.tensor(np.concatenate([one.sampler_log_probs for one in members]))
@@ -115,15 +118,16 @@ class Distill(Objective):
     def _teachers_features(self, pack: Pack, teacher: Policy) -> Callable[[slice], Tensor]:
         """Run the teacher, and return a function from a slice of the pack's sampled tokens to their hidden states."""
         members, last_id = responses.attempts_in(pack.samples), teacher.core.config.get_text_config().vocab_size - 1
-        read = [one.rewritten or one for one in members]
+        read = self.teacher_samples(pack)
         # If the teacher reads the same tokens, it can use the student's pack. The last token of a response predicts
         # nothing, so it may differ.
         if all(np.array_equal(one.input_ids[:-1], own.input_ids[:-1]) for one, own in zip(read, members, strict=True)):
             readable = replace(pack, input_ids=np.minimum(pack.input_ids, last_id))
-            shared, slots = teacher.measure(readable, lambda head: head.features), self.policy.tensor(pack.slots)
+            shared = teacher.measure(readable, lambda head: head.features, self.teacher_prefix.next_pass())
+            slots = self.policy.tensor(pack.slots)
             return lambda chunk: shared[slots[chunk]]
         samples = [Sample(np.minimum(one.input_ids, last_id), one.loss_mask) for one in read]
-        features = responses.features_of(teacher, samples, budget=len(pack))
+        features = responses.features_of(teacher, samples, len(pack), self.teacher_prefix)
         return lambda chunk: features[chunk]
 
     def _over_sampled_tokens(self, pack: Pack, sampled: Tensor, teacher: Tensor) -> Loss:

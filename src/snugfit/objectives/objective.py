@@ -1,8 +1,8 @@
 """The base class of the objectives. The loop, the checkpoints and the planner know an objective only through it."""
 
 import pkgutil
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from snugfit.data.rendering import Renderer
 from snugfit.data.sample import Row, Sample
 from snugfit.data.store import Split
+from snugfit.model.frozen_prefix import FrozenPrefix
 from snugfit.model.head import Loss
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.packing import Pack
@@ -62,6 +63,7 @@ class Objective:
         self._reference = WeightCopy(policy.trainable()) if _copies_reference(recipe) else None
         # Each metric has a sum and a count, which stay on the device until the step ends.
         self.tallies = torch.zeros(len(self.mean_names), 2, device=policy.device.place)
+        self._reference_prefix, self.teacher_prefix = FrozenPrefix(), FrozenPrefix()
 
     # A step
 
@@ -75,6 +77,24 @@ class Objective:
     def loss(self, pack: Pack) -> Loss:
         """Return a function that takes the model's head for this pack, and returns the pack's summed loss."""
         raise NotImplementedError
+
+    def teacher_samples(self, pack: Pack) -> Sequence[Sample]:
+        """Return the pack's samples as this objective's teacher reads them, if it has one."""
+        return ()
+
+    @contextmanager
+    def keeping_prefix(self, length: int, packs: Sequence[Pack]) -> Iterator[None]:
+        """Within this context, the reference and the teacher compute the prefix that `packs` share only once.
+
+        The prefix has `length` tokens. A teacher keeps fewer if its own samples differ sooner, as they may at a hint.
+        It never keeps more, since the plan has no room for that.
+        """
+        taught = (sample for pack in packs for sample in self.teacher_samples(pack)) if length else ()
+        self._reference_prefix, self.teacher_prefix = FrozenPrefix(length), FrozenPrefix.common_to(taught, length)
+        try:
+            yield
+        finally:
+            self._reference_prefix, self.teacher_prefix = FrozenPrefix(), FrozenPrefix()
 
     def after_update(self) -> None:
         """This hook is called after each optimizer step. Self-distillation updates its teacher in it."""
@@ -142,7 +162,9 @@ class Objective:
         """Return the log-probability of each of the pack's targets under the model as it was when the run began."""
         as_it_began = self._reference.applied() if self._reference else self.policy.model.disable_adapter()
         with as_it_began, self.policy.lockstep.uneven_passes():
-            return self.policy.measure(pack, lambda head: head.log_probs(temperature))
+            return self.policy.measure(
+                pack, lambda head: head.log_probs(temperature), self._reference_prefix.next_pass()
+            )
 
     def tally(self, name: str, values: Tensor) -> None:
         """Record `values` for the metric `name`, one of `mean_names`. Their mean is logged at the end of the step."""

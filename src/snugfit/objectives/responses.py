@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snugfit.data.sample import Row, Sample
 from snugfit.data.tokenizing import Codec
+from snugfit.model.frozen_prefix import FrozenPrefix
 from snugfit.model.packing import make_packs
 from snugfit.model.policy import Policy
 from snugfit.objectives.objective import Batch
@@ -87,11 +88,14 @@ def attempts_in(samples: Sequence[Sample]) -> list[Attempt]:
     return [sample for sample in samples if isinstance(sample, Attempt)]
 
 
-def features_of(teacher: Policy, samples: Sequence[Sample], budget: int) -> Tensor:
-    """Return the teacher's last hidden states for the supervised tokens of `samples`, in passes of `budget` tokens."""
+def features_of(teacher: Policy, samples: Sequence[Sample], budget: int, prefix: FrozenPrefix) -> Tensor:
+    """Return the teacher's last hidden states for the supervised tokens of `samples`, in passes of `budget` tokens.
+
+    All the samples begin with `prefix`.
+    """
     found: dict[Sample, Tensor] = {}
     for pack in make_packs(samples, budget, share_prefixes=True):
-        features = teacher.measure(pack, lambda head: head.features)[teacher.tensor(pack.slots)]
+        features = teacher.measure(pack, lambda head: head.features, prefix.next_pass())[teacher.tensor(pack.slots)]
         lengths = [sample.supervised_tokens for sample in pack.samples]
         found |= dict(zip(pack.samples, features.split(lengths), strict=True))
     return torch.cat([found[sample] for sample in samples])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit.data.sample import Sample
 from snugfit.model.head import Head, Loss, log_softmax
 from snugfit.model.packing import Pack
 from snugfit.model.policy import Policy
@@ -48,9 +49,12 @@ class SelfDistillation(Objective):
     def after_restoring(self) -> None:
         self.teacher.refresh()
 
+    def teacher_samples(self, pack: Pack) -> Sequence[Sample]:
+        return [one.teacher for one in responses.attempts_in(pack.samples) if one.teacher]
+
     def loss(self, pack: Pack) -> Loss:
         policy, settings, members = self.policy, self.settings, responses.attempts_in(pack.samples)
-        taught, teachers_head = self._run_teacher(members, budget=2 * len(pack))
+        taught, teachers_head = self._run_teacher(pack)
         sampled = policy.tensor(np.concatenate([one.sampler_log_probs for one in members]))
         given = policy.tensor(np.concatenate([one.weights for one in members]))
         by_response = self.weighs_whole_responses and not settings.generate_from_teacher
@@ -77,16 +81,16 @@ class SelfDistillation(Objective):
 
         return of_head
 
-    def _run_teacher(self, members: Sequence[Attempt], budget: int) -> tuple[Tensor, list[Tensor]]:
-        """Run the self-distillation teacher on the sampled responses in `members`, each after the teacher's own prompt.
+    def _run_teacher(self, pack: Pack) -> tuple[Tensor, list[Tensor]]:
+        """Run the self-distillation teacher on the pack's sampled responses, each after the teacher's own prompt.
 
         Return its hidden states for their supervised tokens, and its values of the output layer's trainable weights,
-        which are needed to turn those states into logits. A pass has at most `budget` tokens.
+        which are needed to turn those states into logits.
         """
-        teachers = [one.teacher for one in members if one.teacher]
+        samples, budget = self.teacher_samples(pack), 2 * len(pack)
         with self.teacher.applied(), self.policy.lockstep.uneven_passes():
             head = [self.policy.lockstep.kept(weight) for weight in self.policy.trainable_in_head()]
-            return responses.features_of(self.policy, teachers, budget), head
+            return responses.features_of(self.policy, samples, budget, self.teacher_prefix), head
 
 
 def _response_means(values: Tensor, counted: Tensor, lengths: list[int]) -> Tensor:

@@ -18,6 +18,7 @@ from snugfit.model.packing import Pack, by_common_prefix
 from snugfit.objectives.objective import objective_class
 from snugfit.recipe import Recipe
 from snugfit.step.batches import Batches, pack_groups, packs_by_device, tokens_of
+from snugfit.step.learner import VALIDATION_ROWS_AT_ONCE
 from snugfit.step.settings import Settings
 
 _ROWS_TO_LOOK_AT = 1024
@@ -135,26 +136,31 @@ class Workload:
         return self._worst[key]
 
     def worst_validation_packs(self, settings: Settings, rows_at_once: int) -> list[Pack]:
-        if not self.validation or not len(self.validation.lengths) or self._objective.rows_are_prompts:
-            return []
         key = _packing_key(settings)
         if key not in self._worst_validation:
-            first = int(self.validation.lengths.argmax()) // rows_at_once * rows_at_once
-            indices = range(first, min(first + rows_at_once, len(self.validation.lengths)))
-            batch = objective_class(self._objective).as_given(
-                {index: self.validation[index] for index in indices}, indices
-            )
-            shares = packs_by_device(batch.samples, settings)
-            self._worst_validation[key] = _worst([pack for share in shares for pack in share])[:1]
+            packs = [pack for share in self._packed_validation(settings, rows_at_once) for pack in share]
+            self._worst_validation[key] = _worst(packs)[:1] if packs else []
         return self._worst_validation[key]
 
+    def _packed_validation(self, settings: Settings, rows_at_once: int) -> list[list[Pack]]:
+        """Return each device's packs for the batch of validation rows that has the longest row."""
+        if not self.validation or not len(self.validation.lengths) or self._objective.rows_are_prompts:
+            return []
+        first = int(self.validation.lengths.argmax()) // rows_at_once * rows_at_once
+        indices = range(first, min(first + rows_at_once, len(self.validation.lengths)))
+        batch = objective_class(self._objective).as_given({index: self.validation[index] for index in indices}, indices)
+        return packs_by_device(batch.samples, settings)
+
     def longest_kept_prefix(self, settings: Settings) -> int:
-        """Return the most tokens whose keys and values `fit.keep_prefix` would hold between passes."""
+        """Return the most tokens whose keys and values `fit.keep_prefix` would hold between passes.
+
+        Validation counts only if training keeps a prefix too, since a plan switches the setting on for training's sake.
+        """
         key = _packing_key(settings)
         if key not in self._kept_prefixes:
-            shares = (share for step in self._packed(settings) for share in step)
-            lengths = (length for share in shares for length, _ in by_common_prefix(share))
-            self._kept_prefixes[key] = max(lengths, default=0)
+            if longest := _longest_prefix([share for step in self._packed(settings) for share in step]):
+                longest = max(longest, _longest_prefix(self._packed_validation(settings, VALIDATION_ROWS_AT_ONCE)))
+            self._kept_prefixes[key] = longest
         return self._kept_prefixes[key]
 
     def effort(self, settings: Settings, window: int | None, attention: Attention) -> Effort:
@@ -225,6 +231,10 @@ class Workload:
 
 def _packing_key(settings: Settings) -> Hashable:
     return settings.micro_batch_tokens, settings.share_prefixes, settings.count
+
+
+def _longest_prefix(shares: list[list[Pack]]) -> int:
+    return max((length for share in shares for length, _ in by_common_prefix(share)), default=0)
 
 
 def _pairs(positions: NDArray[np.integer], window: int | None) -> int:

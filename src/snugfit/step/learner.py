@@ -9,6 +9,7 @@ from torch import Tensor
 
 from snugfit.data.sample import Sample
 from snugfit.model.attention.layout import NO_REUSE, Reuse
+from snugfit.model.frozen_prefix import FrozenPrefix
 from snugfit.model.gradient_checkpointing import set_recomputed
 from snugfit.model.kept_prefix import KeptPrefix
 from snugfit.model.library_internals import multiply_all, norm_of_each, zero_all
@@ -158,8 +159,9 @@ class Learner:
             prefix, (*skipping, last) = KeptPrefix(length), group
             by_itself = replace(pack_shaped([(length, 0)]), input_ids=last.input_ids[:length])
             self.policy.measure(by_itself, lambda _: self._zero(), Reuse(prefix=prefix))
-            yield from (self.accumulate(pack, scale, Reuse(prefix=prefix, skipped=length)) for pack in skipping)
-            yield self.accumulate(last, scale, Reuse(prefix=prefix))
+            with self.objective.keeping_prefix(length, group):
+                yield from (self.accumulate(pack, scale, Reuse(prefix=prefix, skipped=length)) for pack in skipping)
+                yield self.accumulate(last, scale, Reuse(prefix=prefix))
 
     def update(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -175,8 +177,11 @@ class Learner:
         with self.policy.lockstep.together():
             for batch in batches:
                 packs, fillers, _ = self._own_packs(batch.samples)
-                for pack in packs:
-                    total += self.policy.measure(pack, self.objective.validation_loss(pack))
+                for length, group in pack_groups(packs, self.settings):
+                    prefix = FrozenPrefix(length)
+                    with self.objective.keeping_prefix(length, group):
+                        for pack in group:
+                            total += self.policy.measure(pack, self.objective.validation_loss(pack), prefix.next_pass())
                 for pack in fillers:
                     self.policy.measure(pack, self.objective.validation_loss(pack))
                 size += batch.size

@@ -1,11 +1,21 @@
 """Saving memory by computing again two results that a run would otherwise keep: attention's output, and a prefix."""
 
-from snugfit.model.dimensions import has_dropout
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from snugfit.model.dimensions import has_dropout, layer_shapes
 from snugfit.model.fast_kernels import ATTENTION
+from snugfit.model.loading import load_config
+from snugfit.model.survey import LayerShape
+from snugfit.objectives.objective import objective_class
+from snugfit.objectives.teachers import teacher_source
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.savings.saving import SwitchingOff
 from snugfit.recipe import Recipe
 from snugfit.step.settings import Settings
+
+# A search asks hundreds of times, and reading a teacher's config may take a request to the Hub.
+_TEACHERS_LAYERS: WeakKeyDictionary[MetaModel, list[LayerShape]] = WeakKeyDictionary()
 
 
 class DroppingAttention(SwitchingOff):
@@ -42,8 +52,25 @@ def kept_prefix_bytes(model: MetaModel, length: int, element_bytes: int, token_b
     """Return the extra bytes that a pass needs if a shared prefix of `length` tokens is kept between passes.
 
     They hold the prefix's keys, values and recurrent states, their gradients, and the extra tokens that read those
-    states. `element_bytes` is the size of one element of a key, and `token_bytes` of one token's activations.
+    states. A reference or a teacher keeps a prefix of its own, which has no gradients. `element_bytes` is the size of
+    one element of a key, and `token_bytes` of one token's activations.
     """
-    keys_and_values = sum(2 * layer.key_heads * layer.head_size for layer in model.layer_shapes)
-    kept = keys_and_values * length * element_bytes + sum(4 * layer.state for layer in model.layer_shapes)
-    return 2 * kept + token_bytes * getattr(model.text_config, "linear_key_head_dim", 0)
+    own = _recorded_bytes(model.layer_shapes, length, element_bytes)
+    frozen = _recorded_bytes(_layers_of_second_model(model), length, element_bytes)
+    return 2 * own + frozen + token_bytes * getattr(model.text_config, "linear_key_head_dim", 0)
+
+
+def _recorded_bytes(layers: Sequence[LayerShape], length: int, element_bytes: int) -> int:
+    return sum(2 * layer.key_heads * layer.head_size * length * element_bytes + 4 * layer.state for layer in layers)
+
+
+def _layers_of_second_model(model: MetaModel) -> Sequence[LayerShape]:
+    """Return the layers of the reference or the teacher that runs in this process. There are none without one."""
+    recipe = model.recipe
+    if not recipe.objective.local_teacher:
+        overhead = objective_class(recipe.objective).overhead(recipe, model.trained_parameters, weight_bytes=0)
+        return model.layer_shapes if overhead.has_second_pass else ()
+    if model not in _TEACHERS_LAYERS:
+        source = teacher_source(recipe)
+        _TEACHERS_LAYERS[model] = layer_shapes(load_config(source.base, source.overrides, source.trust_remote_code))
+    return _TEACHERS_LAYERS[model]
