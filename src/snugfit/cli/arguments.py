@@ -46,7 +46,7 @@ def recipe_from(words: list[str] | None) -> "Recipe":
 
 def refuse_mistyped_paths(recipe: "Recipe", *, reads_data: bool = True) -> None:
     """Refuse a model or a data file that does not exist, without first waiting seconds for torch to load."""
-    from snugfit.data.sources import refuse_missing
+    from snugfit.data.missing_sources import refuse_missing
     from snugfit.runs import as_recipe
 
     as_recipe(recipe)

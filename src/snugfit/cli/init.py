@@ -21,7 +21,7 @@ def init(
     as_json: JsonFlag = False,
 ) -> Result:
     """Write a short, commented recipe."""
-    from snugfit.data.sources import warn_of_missing
+    from snugfit.data.missing_sources import warn_of_missing
     from snugfit.errors import InputError
     from snugfit.files import claim_output, read_text, write_text
     from snugfit.recipe.importing import Translation, import_config

@@ -10,14 +10,10 @@ from snugfit.data.data_report import DataReport
 from snugfit.data.own_output import has_dump, is_own_output
 from snugfit.data.reading_rules import Rules
 from snugfit.data.repository import why_skipped
+from snugfit.data.split_names import SPLIT_NAMES
 from snugfit.errors import InputError
 from snugfit.files.rows import DATA_SUFFIXES, KnowsColumns, data_suffix, read_rows
 
-SPLIT_NAMES = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev", "eval"},
-    "test": {"test"},
-}
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e|notice|citation).*", re.IGNORECASE)
 # Operating systems, Office and the `datasets` library leave these beside the data.
 _LEFT_BY_PROGRAMS = re.compile(

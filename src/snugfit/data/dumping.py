@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from snugfit.data.store import SPLITS, Split
+from snugfit.data.split_names import SPLITS
+from snugfit.data.store import Split
 from snugfit.errors import InputError, os_errors_explained
 from snugfit.files import claim_output, new_file
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-from snugfit.data.store import SPLITS
+from snugfit.data.split_names import SPLITS
 from snugfit.files import cache_folder
 from snugfit.files.writing import OBJECTS_FOLDER
 from snugfit.recipe import Recipe

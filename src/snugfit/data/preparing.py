@@ -6,10 +6,10 @@ import hashlib
 import html
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
@@ -22,15 +22,17 @@ from snugfit.console import note, warn
 from snugfit.data.cleaning import Contamination
 from snugfit.data.data_report import DataReport
 from snugfit.data.dumping import claim_dump, write_dump
+from snugfit.data.lazy_renderer import LazyRenderer
 from snugfit.data.lost_rows import check_answers, check_lengths, check_some_left
 from snugfit.data.pipeline import NeedsTemplateError, Pipeline, Selection
 from snugfit.data.questions import content_digests, find_task_files, formats_for, names_tasks
 from snugfit.data.reading_rules import Rules
-from snugfit.data.rendering import Renderer, load_renderer
+from snugfit.data.rendering import Renderer
 from snugfit.data.sample import Sample
 from snugfit.data.sources import SourceFile, find_files
+from snugfit.data.split_names import SPLITS
 from snugfit.data.splitting import divide_rows, held_out_files
-from snugfit.data.store import SPLITS, STORE_FILES, Split, StoreWriter
+from snugfit.data.store import STORE_FILES, Split, StoreWriter
 from snugfit.data.task_overlap import EvalTask, TaskOverlap, around_gap
 from snugfit.data.where import RowFilter
 from snugfit.errors import DoesNotFitError, InputError
@@ -63,8 +65,16 @@ class Prepared:
     validation: Split
     test: Split
     manifest: dict[str, Any]
-    renderer: Renderer  # Save this one with the model: its chat template has any changes that the rows needed.
     fingerprint: str  # a hash of the training and validation tokens, which must match for a run to resume
+    _load_renderer: Callable[[], Renderer] = field(repr=False, compare=False)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """The renderer to save with the model, whose chat template has any changes that the rows needed.
+
+        If the tokens came from the cache, the tokenizer is loaded on first use.
+        """
+        return self._load_renderer()
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -115,26 +125,21 @@ def prepare_settled(recipe: Recipe) -> Prepared:
         raise InputError("No data is named. Add `train:` under `data:` in the recipe, or pass data.train=<file>.")
     report = DataReport(skips_bad_rows=data.bad_rows == "skip")
     inputs = _find_inputs(recipe, report)
-    renderer = load_renderer(
-        recipe.model,
-        chat_template=recipe.chat_template,
-        chat_template_kwargs=recipe.chat_template_kwargs,
-        trust_remote_code=recipe.trust_remote_code,
-    )
-    if data.fim:
-        renderer.infill_ids("", "")  # This raises if the model has no fill-in-the-middle tokens.
-    for warning in renderer.warnings:
+    renderer = LazyRenderer(recipe, _source_checksum(_PACKAGE))
+    if data.fim and not renderer.facts.can_infill:
+        renderer.load().infill_ids("", "")  # This raises the error that names models which can.
+    for warning in renderer.facts.warnings:
         report.warn(warning)
 
     cache = cache_folder() / "data"
-    folder = cache / _cache_key(recipe, renderer, inputs, report)
+    folder = cache / _cache_key(recipe, renderer.facts.fingerprint, inputs, report)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_whole(folder):
                 if folder.exists():
                     note(f"The cached tokens in {folder} are damaged, so the data is prepared again.")
-                _build_entry(folder, recipe, renderer, inputs, report)
+                _build_entry(folder, recipe, renderer.load(), inputs, report)
             prepared = _load_entry(folder, renderer)
     except OSError as error:
         kind = DoesNotFitError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
@@ -173,7 +178,7 @@ def _identifying_text(task: Task) -> str:
     return " ".join(around_gap(task.prompt, task.reference or "", task.suffix).split())
 
 
-def _cache_key(recipe: Recipe, renderer: Renderer, inputs: _Inputs, report: DataReport) -> str:
+def _cache_key(recipe: Recipe, renderer_fingerprint: str, inputs: _Inputs, report: DataReport) -> str:
     """Hash everything that affects the tokens, to name their cache folder.
 
     The key may change between releases, because a run that resumes compares `Prepared.fingerprint` instead.
@@ -183,7 +188,7 @@ def _cache_key(recipe: Recipe, renderer: Renderer, inputs: _Inputs, report: Data
     }
     code = _source_checksum(_PACKAGE)
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2", "chardet")]
-    parts = [recipe.data.model_dump(), recipe.seed, renderer.fingerprint, files, inputs.tasks, report.warnings()]
+    parts = [recipe.data.model_dump(), recipe.seed, renderer_fingerprint, files, inputs.tasks, report.warnings()]
     objective = recipe.objective
     parts += [inputs.eval_tasks, inputs.repositories, inputs.rules.digest()]
     parts += [
@@ -191,7 +196,7 @@ def _cache_key(recipe: Recipe, renderer: Renderer, inputs: _Inputs, report: Data
         objective.rows_are_tasks,
         objective.is_rewarded,
         bool(objective.reward_functions),
-        Toolbox(objective.tools).schemas,
+        Toolbox(objective.tools).schemas if objective.tools else [],  # A toolbox imports transformers.
     ]
     return hashlib.sha256(json.dumps([parts, code, libraries], default=str).encode()).hexdigest()[:32]
 
@@ -289,8 +294,12 @@ def _selection(recipe: Recipe, inputs: _Inputs, split: str, pipeline: Pipeline) 
     return Selection(where, contamination, eval_tasks, held_out)
 
 
-def _load_entry(folder: Path, renderer: Renderer) -> Prepared:
+def _load_entry(folder: Path, renderer: LazyRenderer) -> Prepared:
     summary = json.loads((folder / _SUMMARY).read_text(encoding="utf-8"))
     train, validation, test = (Split(folder, name) for name in SPLITS)
-    renderer = renderer.with_fallbacks() if summary["used_fallback"] else renderer
-    return Prepared(train, validation, test, summary["manifest"], renderer, summary["fingerprint"])
+    load = partial(_with_fallbacks, renderer) if summary["used_fallback"] else renderer.load
+    return Prepared(train, validation, test, summary["manifest"], summary["fingerprint"], load)
+
+
+def _with_fallbacks(renderer: LazyRenderer) -> Renderer:
+    return renderer.load().with_fallbacks()

@@ -14,6 +14,7 @@ from typing import Any
 
 from jinja2 import TemplateError, meta
 
+from snugfit.console import note
 from snugfit.data import infill_tokens, template_fixes
 from snugfit.data.chat_template import ChatTemplate
 from snugfit.data.chats import read_messages, read_tools
@@ -234,14 +235,15 @@ def load_renderer(
     chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
+    say: Callable[[str], None] = note,
 ) -> Renderer:
     """Load the renderer of a Hub id or a folder. `chat_template` is a Jinja file to use instead of the model's own.
 
     `chat_template_kwargs` are written into the template, so they also apply in any program that loads the saved
-    tokenizer.
+    tokenizer. `say` is given any note for the user.
     """
     location = str(location)
-    tokenizer = load_tokenizer(location, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(location, trust_remote_code=trust_remote_code, say=say)
     source = _read_template(Path(chat_template)) if chat_template else tokenizer.chat_template
     if isinstance(source, dict):
         source = template_fixes.as_one_template(source)

@@ -1,26 +1,23 @@
 """Find the files that `data.train`, `data.validation` and `data.test` name by path, glob, Hub id or `git:`."""
 
-import glob
 import hashlib
 import json
-import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from snugfit.console import warn
-from snugfit.data.data_folders import SPLIT_NAMES, data_files_in, split_of, without_companions
+from snugfit.data.data_folders import data_files_in, split_of, without_companions
 from snugfit.data.data_report import DataReport
 from snugfit.data.git_history import history_file
 from snugfit.data.logs.folders import LogFolder, logs_in
 from snugfit.data.logs.harbor import files_beside
 from snugfit.data.logs.recognising import event_files
+from snugfit.data.missing_sources import may_be_on_hub, missing_error
 from snugfit.data.own_output import matches_of
 from snugfit.data.reading_rules import Rules
 from snugfit.data.repository import is_bare_repository, source_files, why_skipped, without_skipped
+from snugfit.data.split_names import SPLIT_NAMES
 from snugfit.errors import InputError
 from snugfit.files.decoding import UNREADABLE, reporting_failures
 from snugfit.files.hub import load_hub_split
@@ -31,8 +28,6 @@ from snugfit.runs import read_json_object
 from snugfit.tasks.databases import databases_in, version_of
 from snugfit.tasks.formats import format_of
 from snugfit.tasks.sql_folders import question_files, with_databases
-from snugfit.tasks.task_files import is_benchmark
-from snugfit.text import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -85,10 +80,10 @@ def find_files(
                     files += _named_file(match, knows, report, rules)
                 elif "**" not in name:
                     files += _in_folder(match, split, knows, report, rules)
-        elif _may_be_on_hub(name):
+        elif may_be_on_hub(name):
             files += _from_hub(name, split, report)
         else:
-            raise _missing(name, split)
+            raise missing_error(name, split)
     return [_with_databases(file, knows, report) for file in files] if rules.finds_databases else files
 
 
@@ -109,43 +104,6 @@ def _refuse_bare_repository(folder: Path) -> None:
             f"{folder} is a bare git repository, which has no source files. To train on its commits, give "
             f"{HISTORY_PREFIX}{folder}. To train on its code, clone it first."
         )
-
-
-def refuse_missing(data: Data) -> None:
-    """Raise the error that `find_files` would for a source that does not exist. Nothing is read or downloaded."""
-    for split in SPLIT_NAMES:
-        names = getattr(data, split) or ()
-        for name in [names] if isinstance(names, str) else names:
-            if not name.startswith(HISTORY_PREFIX) and _is_missing(name):
-                raise _missing(name, split)
-
-
-def warn_of_missing(values: Mapping[str, Any]) -> None:
-    """Warn of each missing source of data in `values`, whose keys are dotted. The user may still create it."""
-    for split in SPLIT_NAMES:
-        given = values.get(f"data.{split}") or []
-        for name in map(str, given if isinstance(given, list | tuple) else [given]):
-            path = name.removeprefix(HISTORY_PREFIX).rsplit("@", 1)[0] if name.startswith(HISTORY_PREFIX) else name
-            if _is_missing(path):
-                warn(f"`data.{split}`: {path} does not exist.{did_you_mean(path)}")
-
-
-def _is_missing(name: str) -> bool:
-    return not (_may_be_on_hub(name) or is_benchmark(name) or Path(name).exists() or matches_of(name))
-
-
-def _may_be_on_hub(name: str) -> bool:
-    path = Path(name)
-    return not path.is_absolute() and "/" in name and not Path(path.parts[0]).is_dir()
-
-
-def _missing(name: str, split: str) -> InputError:
-    reason = f"{name} does not exist.{did_you_mean(name)} Give a file, a folder, or a Hub data set as owner/name."
-    if re.search(r"(https?|ssh):/|git@", name):
-        reason = "a URL cannot be read. Clone or download it, and give the path."
-    elif glob.has_magic(name):
-        reason = f"no file matches {name}. Check the pattern."
-    return InputError(f"`data.{split}`: {reason}")
 
 
 def _named_file(path: Path, knows: KnowsColumns, report: DataReport, rules: Rules) -> list[SourceFile]:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from snugfit.data.sample import Row, Sample
 
-SPLITS = ("train", "validation", "test")
 STORE_FILES = ("tokens.bin", "masks.bin", "questions.jsonl", "index.npz")
 _TOKENS, _MASKS, _QUESTIONS, _INDEX = STORE_FILES
 _BINS = 24  # in the histogram of row lengths

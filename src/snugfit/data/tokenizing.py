@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -128,8 +128,11 @@ class Codec:
         return self._backend.encode(text, add_special_tokens=False).ids
 
 
-def load_tokenizer(location: str, *, trust_remote_code: bool) -> Any:
-    """Load the fast tokenizer of a Hub id or a folder, and refuse one that would change the whitespace of code."""
+def load_tokenizer(location: str, *, trust_remote_code: bool, say: Callable[[str], None] = note) -> Any:
+    """Load the fast tokenizer of a Hub id or a folder, and refuse one that would change the whitespace of code.
+
+    `say` is given any note for the user.
+    """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     path = Path(location)
@@ -157,7 +160,7 @@ def load_tokenizer(location: str, *, trust_remote_code: bool) -> Any:
         repaired = PreTrainedTokenizerFast.from_pretrained(location, **tokenizer.special_tokens_map)
         repaired.add_bos_token = bool(Codec(tokenizer).start)
         if Codec(repaired).keeps_code():
-            note(f"{type(tokenizer).__name__} changes whitespace, so {location}'s tokenizer.json is used as it is.")
+            say(f"{type(tokenizer).__name__} changes whitespace, so {location}'s tokenizer.json is used as it is.")
             return repaired
     raise InputError(
         f"The tokenizer of {location} does not keep the spaces and line breaks of code. "

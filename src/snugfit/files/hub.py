@@ -40,6 +40,17 @@ def commit_of(location: str) -> str | None:
     return None
 
 
+def newest_snapshot(name: str, asks_hub: bool) -> Path | None:
+    """Return the cache's folder of a Hub model's newest commit, or None if the model has no config.json.
+
+    Unless `asks_hub` is true, this is the newest commit that the cache knows of.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    config = model_file(name, "config.json") if asks_hub else try_to_load_from_cache(name, "config.json")
+    return Path(config).parent if isinstance(config, str | Path) else None
+
+
 def hub_id(location: str) -> str:
     """Return the Hub id of a commit's folder in the cache. Any other location is returned unchanged."""
     return found["name"].replace("--", "/") if (found := _as_snapshot(location)) else location
