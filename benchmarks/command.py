@@ -16,7 +16,8 @@ def summaries() -> dict[str, str]:
     for file in sorted(ROOT.glob("benchmarks/*/*.py")):
         module = ast.parse(file.read_text(encoding="utf-8"))  # importing them all would load torch and the peers
         if any(isinstance(node, ast.FunctionDef) and node.name == "main" for node in module.body):
-            found[f"{file.parent.name}.{file.stem}"] = (ast.get_docstring(module) or "").partition("\n")[0]
+            name = f"{file.parent.name}.{file.stem}".removesuffix(".__init__")
+            found[name] = (ast.get_docstring(module) or "").partition("\n")[0]
     return found
 
 

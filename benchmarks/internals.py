@@ -1,5 +1,6 @@
 """Everything that the benchmarks need from snugfit's private modules is imported here, and nowhere else."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -46,6 +47,7 @@ __all__ = [
     "find_device",
     "hint_from_answer",
     "hint_from_feedback",
+    "import_commands",
     "leanest_learner",
     "run_command",
     "samplers_of",
@@ -61,6 +63,21 @@ def computed_positions(samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarra
     """
     (pack,) = make_packs(samples, sys.maxsize, share_prefixes=True)
     return pack.positions, pack.positions[np.unique(pack.sources)]
+
+
+def import_commands() -> None:
+    """Import the modules that the commands and the public functions otherwise import on first use."""
+    for name in snugfit.__all__:
+        getattr(snugfit, name)
+    lazy = (
+        "checking.suite",
+        "evaluating.collecting",
+        "evaluating.repository_tasks",
+        "recipe.starter",
+        "reporting.page",
+    )
+    for name in lazy:
+        importlib.import_module(f"snugfit.{name}")
 
 
 def cpu_learner(recipe: snugfit.Recipe, *, compiled: bool) -> Learner:
