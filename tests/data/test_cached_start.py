@@ -50,16 +50,16 @@ def test_a_cached_prepare_prints_the_same_without_torch_or_transformers(cli, mod
     fresh = cli(*words)
     printed, modules = in_new_process(*words)
     assert printed == (fresh.out, fresh.err) and "today's date" in fresh.err
-    assert not modules & {"torch", "transformers", "tokenizers", "huggingface_hub"}
+    assert not modules & {"torch", "transformers", "tokenizers", "huggingface_hub", "chardet"}
 
 
 @pytest.mark.parametrize(
     ("words", "unneeded"),
     [
         (["--help"], {"numpy", "pydantic"}),
-        (["init", "data.train=rows.jsonl"], {"numpy", "pygments", "snugfit.data.logs", "snugfit.tasks.formats"}),
+        (["init", "data.train=rows.jsonl"], {"numpy", "chardet", "snugfit.data.logs", "snugfit.tasks.formats"}),
         (["tasks", Path(lazy_renderer.__file__).parent / "logs", "--out", "tasks.jsonl"], {"jinja2"}),
-        (["report", RUN, "--out", "report.html"], {"snugfit.data", "snugfit.tasks.formats"}),
+        (["report", RUN, "--out", "report.html"], {"chardet", "snugfit.data", "snugfit.tasks.formats"}),
     ],
 )
 def test_a_command_without_a_model_imports_no_more_than_it_needs(words, unneeded):

@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import chardet
-
 from snugfit import console
 from snugfit.errors import InputError
 
@@ -62,7 +60,7 @@ def open_text(path: Path, warn: Warn | None = None, *, strict: bool = False) -> 
     """
     with open_bytes(path) as raw:
         head = raw.read(_HEAD_BYTES)
-    found = chardet.detect(head, max_bytes=_HEAD_BYTES, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    found = _guess_encoding(head)
     # chardet gives None for text with control characters, and a code page for UTF-8 with one stray byte.
     is_utf_8 = found in (None, "ascii") or (found in _CODE_PAGES and _has_line_of_utf_8(path))
     encoding = "utf-8" if is_utf_8 else found
@@ -72,6 +70,15 @@ def open_text(path: Path, warn: Warn | None = None, *, strict: bool = False) -> 
         with io.TextIOWrapper(open_bytes(path), encoding, "surrogateescape", newline="") as file:
             _refuse_undecoded(file)
     return io.TextIOWrapper(open_bytes(path), encoding, "surrogateescape", newline="")
+
+
+def _guess_encoding(head: bytes) -> str | None:
+    # Even for ASCII, chardet loads its models of languages. Zero bytes may mean UTF-16 or UTF-32.
+    if head.isascii() and b"\0" not in head:
+        return "ascii"
+    import chardet
+
+    return chardet.detect(head, max_bytes=_HEAD_BYTES, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
 
 
 def open_bytes(path: Path) -> IO[bytes]:
