@@ -12,7 +12,7 @@ does only the part of the job that no program could leave out, so a ratio of 1 i
 loading the model and saving the adapter. Except in the cached case, every run tokenizes its data anew.
 
 `push` and `launch` are left out because they need a service. `check` runs one of its cases, since all take minutes.
-Everything runs on the CPU. The inputs are sized for a whole run of about 11 minutes on two cores, so start-up is a
+Everything runs on the CPU. The inputs are sized for a whole run of under 12 minutes on two cores, so start-up is a
 large part of every figure, and sft.speed and objectives.grpo_speed are the measures of a long run. Each row goes to
 standard error when it is ready, and the sorted table goes to standard output at the end.
 """

@@ -92,11 +92,11 @@ def export(inputs: Inputs, is_large: bool) -> Case:
     run, recipe, setup = inputs.run, {}, None
     if is_large:
         run, setup = inputs.folder / "wide-run", Call("snugfit:train", RECIPE)
-        recipe = inputs.training("wide", inputs.answers(4), {"output": str(run), "tuning": {"rank": 128}})
-    work = Call(f"{_PLAIN}:merge", inputs.model, run / "adapter", inputs.answers(4 if is_large else 1))
+        recipe = inputs.training("wide", inputs.answers(2), {"output": str(run), "tuning": {"rank": 64}})
+    work = Call(f"{_PLAIN}:merge", inputs.model, run / "adapter", inputs.answers(2 if is_large else 1))
     peer = Peer("peft: merge, save, reload and compare", _ADAPTER, work)
     words, call = ["export", run, "--out", "merged"], Call("snugfit:export", run, out="merged")
-    return Case(f"rank {128 if is_large else 16}", words, peer, call, recipe, setup)
+    return Case(f"rank {64 if is_large else 16}", words, peer, call, recipe, setup)
 
 
 def report(inputs: Inputs, is_large: bool) -> Case:
