@@ -13,6 +13,7 @@ from torch.profiler import profile
 
 import snugfit
 from snugfit.model.devices import find_device
+from snugfit.model.int8.layers import Int8State
 from snugfit.model.weight_copies import WeightCopy
 from snugfit.planning.workload import Rows
 from snugfit.step.building import load_learner
@@ -51,6 +52,9 @@ def _resident_bytes(learner):
     ]
     tensors += [weight.packed for weight in tensors if hasattr(weight, "packed")]
     for state in filter(None, [getattr(weight, "quant_state", None) for weight in tensors]):
+        if isinstance(state, Int8State):
+            tensors.append(state.scales)
+            continue
         tensors += [state.absmax, state.code, *([state.state2.absmax, state.state2.code] if state.nested else [])]
     tensors = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
     tensors = [tensor for tensor in tensors if tensor.untyped_storage().nbytes()]  # FSDP has freed the others.

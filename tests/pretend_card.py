@@ -157,6 +157,8 @@ def _kernel(operation, *args, **kwargs):
         _wait_for_the_card("an index on the host")
     used_on_main_stream(filter(_is_on_card, tensors))
     _check_types(name, {tensor.dtype for tensor in tensors})
+    if name == "_int_mm":
+        _check_int8_matmul(*args)
     hosted = {id(tensor): _on_host(tensor) for tensor in tensors}
     args, kwargs = tree_map(lambda leaf: hosted[id(leaf)] if id(leaf) in hosted else _on_host(leaf), (args, kwargs))
     if name.endswith("_") or "out" in kwargs:
@@ -187,6 +189,12 @@ def _check_types(name, types):
         raise MisuseError("this card emulates matmuls in bf16")
     if torch.float64 in types and state.model.kind == "mps":
         raise MisuseError(f"{name} was given float64, which Apple's GPU does not have")
+
+
+def _check_int8_matmul(left, right):
+    state.kernels_used.add("int_mm")
+    if len(left) <= 16 or any(side % 8 for side in right.shape) or left.stride(1) != 1 or right.stride(0) != 1:
+        raise MisuseError(f"cuBLAS has no fast int8 matmul for {left.shape} times {right.shape} with {right.stride()}")
 
 
 def _multiply(operation, args, kwargs):
@@ -452,6 +460,7 @@ def install(name):
     from snugfit.model import devices, experts, policy
     from snugfit.model.attention import varlen
     from snugfit.model.offloading import buses, embeddings
+    from snugfit.step import closeness
 
     state.model = model = MODELS[name]
     sys.modules["fla"] = None  # Its Triton kernels need a real card.
@@ -476,6 +485,8 @@ def install(name):
     snugfit.model.triton_kernels = SimpleNamespace(**launchers)
     # Streamed embeddings need the ids on the host, and the plain twin of the bus waits for every copy.
     embeddings._on_host = _while("may_wait", embeddings._on_host)
+    # The trial before a run reads and quantizes each layer as its pass reaches it.
+    closeness._Streams.run_layer = _while("may_wait", closeness._Streams.run_layer)
     buses.Bus.fetch, buses.Bus.put = _while("may_wait", buses.Bus.fetch), _while("may_wait", buses.Bus.put)
     buses._CardBus.fetch = pretend_streams.watching_arrival(buses._CardBus.fetch)
     buses.ThreadPoolExecutor = pretend_streams.LateThread

@@ -82,11 +82,12 @@ def checkpoints(run="run"):
     return sorted(int(path.name.removeprefix("step-")) for path in Path(run).glob("checkpoints/step-*"))
 
 
-def follow_recipe(template, recipe, config, _data, ranks, _earlier):
+def follow_recipe(template, recipe, config, _data, ranks, _earlier, _is_new=True):
     """Stands in for `preflight.make_plan`, whose tracing is most of a tiny run's cost. Any plan does as `template`."""
     given = recipe.fit.model_dump() | {
         "method": recipe.tuning.method,
         "precision": recipe.train.precision,
+        "int8": recipe.train.int8,
         "learning_rate": recipe.train.learning_rate,
         "eval_every": recipe.train.eval_every,
         "count": ranks.count,

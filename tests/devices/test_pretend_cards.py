@@ -124,6 +124,40 @@ def test_triton_gives_the_gradient_of_the_experts_themselves(card, family, keys,
 
 WRONG_TRITON = "import plain_matmuls; plain_matmuls.add_matmul = lambda total, *_: total.fill_(1)"
 TRITON_CANNOT_LAUNCH = "import plain_matmuls; plain_matmuls.add_matmul = None"
+WIDE = {"intermediate_size": 128, "moe_intermediate_size": 64, "initializer_range": 0.05}
+
+
+@pytest.mark.parametrize("card", ["t4", "rtx3090"])
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen3_moe", "train.int8=all fit.stream_layers=2"),
+        ("qwen3", "train.int8=all tuning.method=qlora"),
+        ("gemma3_text", "train.int8=backward"),
+    ],
+)
+def test_learning_in_int8(card, family, keys, on_card):
+    every_expert = {"num_experts_per_tok": 4} if family == "qwen3_moe" else {}
+    model = save_tiny_model(Path("model").absolute(), family, **WIDE | every_expert)
+    outcome = on_card(card, *words(card, model, keys), planned=True)
+    assert outcome.code == 0 and record()["fit"]["plain_kernels"] == []
+    assert ("int_mm" if card == "t4" else "add_matmul") in outcome.used
+    assert_learns_as_a_cpu(model, f"{keys} train.int8=none")
+
+
+@pytest.mark.parametrize("card", ["t4", "rtx3090"])
+def test_an_int8_base_is_sampled_with_graphs_and_the_trainer_agrees(card, on_card):
+    model = save_tiny_model(Path("model").absolute(), "qwen3", **WIDE)
+    outcome = on_card(card, *words(card, model, f"objective.name=grpo {REWARDED} train.int8=all", rows=PROMPTS))
+    assert outcome.code == 0 and "graph" in outcome.used and "slower way" not in outcome.text
+    assert all(step["grad_norm"] > 0 and step["rollout_probs_diff_mean"] < 2e-4 for step in steps())
+
+
+def test_int8_does_without_triton_where_that_is_wrong(on_card):
+    model = save_tiny_model(Path("model").absolute(), "qwen3", **WIDE)
+    outcome = on_card("rtx3090", *words("rtx3090", model, "train.int8=all"), setup=WRONG_TRITON, planned=True)
+    assert outcome.code == 0 and "int_mm" in outcome.used and record()["fit"]["plain_kernels"] == ["int8"]
+    assert_learns_as_a_cpu(model, "train.int8=none")
 
 
 @pytest.mark.parametrize(("fault", "plain"), [(WRONG_TRITON, ["experts"]), (TRITON_CANNOT_LAUNCH, [])], ids=[0, 1])

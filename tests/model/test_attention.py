@@ -1,5 +1,7 @@
 """Each way through attention against the formula, and which device gets which."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -59,7 +61,7 @@ def assert_follows_formula(pack, way, window, dtype, tolerance, device=CPU, head
 trees = st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=12), min_size=1, max_size=8)
 
 
-@pytest.mark.parametrize("way", ["strips", "varlen", "blocks"])
+@pytest.mark.parametrize("way", ["batches", "strips", "varlen", "blocks"])
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(trees, st.none() | st.integers(1, 6), st.integers(1, 4), st.integers(2, 12))
 def test_any_tree_gets_the_formula_and_its_gradient(way, rows, window, fewest, most):
@@ -71,12 +73,33 @@ def test_any_tree_gets_the_formula_and_its_gradient(way, rows, window, fewest, m
         if way == "varlen":
             assert_follows_formula(pack, way, window, torch.float16, 1e-2)
         else:
-            assert_follows_formula(pack, way, window if way == "blocks" else None, torch.float32, 1e-5)
+            assert_follows_formula(pack, way, None if way == "strips" else window, torch.float32, 1e-5)
 
 
 def under_one_prefix(prefix, own, rows):
     samples = [sample(random_ids(prefix) + [row] * own, own) for row in range(rows)]
     return make_packs(samples, 10**6, share_prefixes=True)[0]
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize(("prefix", "own", "rows"), [(0, 1100, 1), (30, 90, 9), (300, 7, 20)])
+def test_batches_of_several_blocks_follow_the_formula(prefix, own, rows, window):
+    assert_follows_formula(under_one_prefix(prefix, own, rows), "batches", window, torch.float32, 1e-5)
+
+
+def test_batches_keep_large_scores_precise_in_bf16():
+    """Every score is near 60, where bf16's steps are 0.25. Rounding them there would put the weights off by 7%."""
+    pack, generator = under_one_prefix(0, 100, 1), torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(100, 2, 64, generator=generator).bfloat16() for _ in range(3))
+    query[..., 0] = key[..., 0] = 22
+    found = attend(None, query, key, value, Layout(pack, CPU, "batches"), 0.125, 0.0, None)
+    assert gap(found.double(), by_formula(query, key, value, torch.ones(100, 100).tril().bool(), 0.125)) < 0.01
+
+
+def test_only_a_cpu_that_is_fast_in_bf16_gets_batches():
+    fast = replace(CPU, has_bf16=True)
+    assert Kernels(fast, torch.bfloat16).attention == "batches"
+    assert Kernels(fast, torch.float32).attention == Kernels(CPU, torch.bfloat16).attention == "strips"
 
 
 def test_strips_read_a_long_shared_prefix_once():

@@ -34,7 +34,9 @@ def in_a_new_process(monkeypatch, seconds, **features):
         ({"onednn, few rows": 0.4}, {}, CpuMatmuls(onednn_for_few_rows=True)),
         ({"bf16": 0.5}, {"avx512_bf16": True}, CpuMatmuls(bf16=True)),
         ({"bf16": 0.5, "onednn": 0.6}, {"avx512_bf16": True}, CpuMatmuls(onednn=True)),
-        ({"attention, bf16": 0.4}, {"amx_bf16": True}, CpuMatmuls(bf16_attention_backward=True)),
+        ({"int8": 0.4}, {"avx512_vnni": True}, CpuMatmuls(int8=True)),
+        ({"int8": 0.4, "bf16": 0.5}, {"avx512_vnni": True, "amx_bf16": True}, CpuMatmuls(bf16=True)),
+        ({"int8": 0.1}, {"avx512_vnni": False}, CpuMatmuls()),
         ({"bf16": 3}, {"amx_bf16": True}, CpuMatmuls()),
         ({"bf16": 0.1}, {"avx512_bf16": False}, CpuMatmuls()),
     ],
@@ -54,8 +56,8 @@ def test_the_choices_of_an_earlier_release_stay_when_another_is_added(monkeypatc
     in_a_new_process(monkeypatch, {}, amx_bf16=True)
     (file,) = (cache_folder() / "devices").iterdir()
     file.write_text('{"bf16": true, "onednn": false, "onednn_for_few_rows": false}')
-    found = in_a_new_process(monkeypatch, {"attention, bf16": 0.4}, amx_bf16=True).cpu_matmuls
-    assert found == CpuMatmuls(bf16=True, bf16_attention_backward=True)
+    found = in_a_new_process(monkeypatch, {"int8": 0.4}, amx_bf16=True, avx512_vnni=True).cpu_matmuls
+    assert found == CpuMatmuls(bf16=True, int8=True)
 
 
 def test_a_damaged_choice_is_measured_again_without_drawing_random_numbers():

@@ -94,7 +94,7 @@ def test_a_kept_prefix_is_computed_once_in_a_step(method, precision, tiny_model)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES | CURRENT_FAMILIES)
-@pytest.mark.parametrize("attention", ["strips", "blocks"])
+@pytest.mark.parametrize("attention", ["batches", "strips", "blocks"])
 def test_every_family_can_keep_both(family, attention, tmp_path, monkeypatch):
     monkeypatch.setattr(Kernels, "attention", attention)
     folder, samples = save_tiny_model(tmp_path / "model", family, initializer_range=0.1), under_two_prompts()

@@ -43,7 +43,7 @@ def present(monkeypatch):
         monkeypatch.setattr(devices, "_best_kind", lambda: "cuda")
         monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
         monkeypatch.setattr(
-            "snugfit.planning.planner.measured_rates", lambda target, kind, _: table_rates(target, kind)
+            "snugfit.planning.planner.measured_rates", lambda target, one, _: table_rates(target, one.precision)
         )
         return backend
 

@@ -1,22 +1,19 @@
 """Plans and steps on a CPU with bf16 instructions, whose kernels are imitated."""
 
 import time
-from dataclasses import replace
 
 import pytest
 import torch
-from oracle import gap
 from peaks import real_peak
 from stand_in_bf16 import cpu_with_bf16
 from tiny import save_tiny_model
 
 import snugfit
+from snugfit.model import devices
 from snugfit.model.attention import strips
-from snugfit.model.attention.layout import Layout
 from snugfit.model.cpu_matmuls import CpuMatmuls, kept_shapes
 from snugfit.model.devices import find_device
 from snugfit.model.library_internals import TorchDispatchMode, peak_bytes_of
-from snugfit.model.packing import pack_shaped
 from snugfit.planning import timing
 from snugfit.planning.onednn_memory import matmul_buffer_bytes
 from snugfit.planning.workload import Rows
@@ -60,20 +57,13 @@ def test_a_slow_attention_kernel_shows_in_the_planned_time(tiny_model, monkeypat
     assert snugfit.plan(recipe_of(tiny_model), rows=1).seconds.expected > usual.seconds.expected + 0.05
 
 
-def test_attentions_backward_pass_is_in_fp32_unless_bf16_was_timed_to_be_faster(monkeypatch):
-    kernel, types, gradients = strips.cpu_flash_attention_backward, [], []
-    monkeypatch.setattr(
-        strips,
-        "cpu_flash_attention_backward",
-        lambda *all, **named: types.append(all[0].dtype) or kernel(*all, **named),
-    )
-    states = torch.randn(40, 2, 16).bfloat16().requires_grad_()
-    for is_faster in (False, True):
-        device = replace(find_device(on_cpu=True), cpu_matmuls=CpuMatmuls(bf16_attention_backward=is_faster))
-        layout = Layout(pack_shaped([(40, 0)]), device, "strips")
-        output = strips.StripAttention.apply(states, states, states, layout, None, None)
-        gradients += torch.autograd.grad(output, states, states.detach())
-    assert types == [torch.float32, torch.bfloat16] and gap(*(one.float() for one in gradients)) < 0.02
+@pytest.mark.parametrize("keys", ["fit.recompute_layers=none", "fit.recompute_layers=all train.int8=all"])
+def test_a_plan_counts_attention_in_batches(keys, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "fastest_matmuls", lambda: CpuMatmuls(bf16=True))
+    folder = save_tiny_model(tmp_path / "model", hidden_size=128)
+    recipe = recipe_of(folder, "data.max_length=700", *keys.split())
+    plan = snugfit.plan(recipe, rows=1)
+    assert plan.peak_bytes == pytest.approx(real_peak(recipe, plan.run_settings()), rel=0.02)
 
 
 def test_onednn_keeps_the_code_for_all_the_matmuls_of_a_pass(tmp_path, monkeypatch):

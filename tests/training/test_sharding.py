@@ -131,6 +131,17 @@ def test_other_models_and_settings(family, name, learning, fit, on_two):
     assert_same_as_alone()
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "int8"), [("qwen3_moe", "sft", "all"), ("llama", "sdft", "all"), ("llama", "dpo", "backward")]
+)
+def test_a_sharded_run_in_int8_learns_what_one_process_does(family, name, int8, on_two):
+    shape = {"intermediate_size": 128, "moe_intermediate_size": 64, "initializer_range": 0.1}
+    model, keys = save_tiny_model(Path("model").absolute(), family, **shape), keys_of(name, f"train.int8={int8}")
+    train(model, *keys, output="alone")
+    assert on_two(job(model, *keys, SHARDED, "fit.recompute_layers=1"))[0] == [0, 0]
+    assert_same_as_alone(tolerance=0.02)  # A shared prefix's gradient is rounded apart in each process.
+
+
 def test_sharded_qlora_starts_from_an_adapter_which_is_its_reference(model, on_two):
     train(model, *keys_of("sft", "train.learning_rate=1e-2"), output="start")
     keys = keys_of("dpo", "tuning.method=qlora tuning.adapter=start")
@@ -145,7 +156,7 @@ def test_no_process_holds_the_whole_of_a_4_bit_model_while_it_loads(on_two):
     # On a CPU, quantizing needs temporaries as large as this small model, so only the 4-bit bytes are counted.
     measuring = """
 import gc, os, torch
-from snugfit.model.four_bit_shards import FourBitShards
+from snugfit.model.quantized_shards import QuantizedShards
 def measured(method):
     def call(*given):
         tensors = [one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)]
@@ -154,7 +165,7 @@ def measured(method):
             print(sum({one.data_ptr(): one.nbytes() for one in storages}.values()), file=file)
         return method(*given)
     return call
-FourBitShards.receive = measured(FourBitShards.receive)
+QuantizedShards.receive = measured(QuantizedShards.receive)
 """
     words = job(model, *keys_of("sft", "tuning.method=qlora train.steps=1", SHARDED))
     assert on_two(words, measuring, measuring)[0] == [0, 0]

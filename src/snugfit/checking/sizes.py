@@ -25,6 +25,7 @@ from snugfit.recipe import Recipe
 from snugfit.recipe.units import format_size
 from snugfit.step.comparing import TOLERANCES
 from snugfit.step.ranks import Ranks
+from snugfit.step.settings import Settings
 from snugfit.training.trainer import load_within_plan
 
 _TIMED_STEPS = 2
@@ -87,7 +88,7 @@ class SizeTrial:
         figures = {"planned_bytes": fast_plan.needed_bytes, "used_bytes": fast.used_bytes}
         speeds = {"planned_tokens_per_second": fast_plan.tokens_per_second, "tokens_per_second": fast.tokens_per_second}
         self.measurements = self._measure(
-            recipe, precision, model, fast.tokens_per_second / fast_plan.tokens_per_second
+            recipe, fast_plan.run_settings(), model, fast.tokens_per_second / fast_plan.tokens_per_second
         )
         is_right = fast.used_bytes <= fast_plan.needed_bytes
 
@@ -122,16 +123,18 @@ class SizeTrial:
         cap.lift()
         return _Steps(loss, _TIMED_STEPS * result.tokens / sum(seconds[1:]), used)
 
-    def _measure(self, recipe: Recipe, precision: str, model: MadeUpModel, speedup: float) -> Measurements:
+    def _measure(self, recipe: Recipe, settings: Settings, model: MadeUpModel, speedup: float) -> Measurements:
         """Return the device's matmul speed and memory bandwidth, to be stored for later plans.
 
         They are the figures that this plan assumed, times `speedup`, which is the measured training speed divided by
         the planned one. On a CUDA card, the size of the CUDA context is measured too.
         """
-        rates = measured_rates(present_target(recipe.hardware, self._device), precision, model.config.hidden_size)
+        rates = measured_rates(present_target(recipe.hardware, self._device), settings, model.config.hidden_size)
         context = None
         if self._device.kind == "cuda":
             # Memory that was in use before the check may be another program's, but any growth since then is ours.
             growth = max(0, memory_outside_allocator(self._device) - self._outside_at_first)
             context = min(self._outside_at_first, present_card(self._device).context_bytes) + growth
-        return Measurements(str(date.today()), precision, rates.flops * speedup, rates.bytes * speedup, context)
+        return Measurements(
+            str(date.today()), settings.precision, rates.flops * speedup, rates.bytes * speedup, context
+        )

@@ -27,14 +27,21 @@ from snugfit.model.precision import DTYPES
 from snugfit.model.quantizing import preload_bitsandbytes
 from snugfit.model.random_models import small_model_like
 from snugfit.model.torch_compile import why_cannot_compile
+from snugfit.planning.int8_model import has_fast_int8
 from snugfit.recipe.objective_records import OBJECTIVES
 from snugfit.runs import ModelSource
 from snugfit.sampling.decoding import trusting
-from snugfit.step.comparing import TOLERANCES, Comparison
+from snugfit.step.comparing import INT8_TOLERANCE, TOLERANCES, Comparison
 from snugfit.training.memory_cap import expandable_segments
 
 Case = tuple[str, Callable[[], Finding]]
 _USUAL_FAMILY = "qwen3"  # the one on which methods and objectives are tested
+_INT8_CASES = [
+    (_USUAL_FAMILY, "lora", "all"),
+    (_USUAL_FAMILY, "lora", "backward"),
+    (_USUAL_FAMILY, "qlora", "all"),
+    ("qwen3_moe", "lora", "all"),
+]
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 # Most CPUs emulate 16-bit matmuls, at as little as a fortieth of the speed, so they get this narrower model.
 _NARROW = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -72,6 +79,8 @@ def _cases(device: Device, sizes: SizeTrial, runs: WholeRuns) -> Iterator[Case]:
     yield "full, bf16-pure", partial(_compare, device, _USUAL_FAMILY, "bf16-pure", "full")
     for method in ("lora", "full"):
         yield f"compiled {method}, {fastest}", partial(_compare_compiled, device, method)
+    for family, method, int8 in _INT8_CASES:
+        yield f"int8 {int8}, {family}, {method}", partial(_compare_int8, device, family, method, int8)
     for name in OBJECTIVES:
         yield f"{name} loss, {fastest}", partial(_compare, device, _USUAL_FAMILY, fastest, objective=name)
     for name in OBJECTIVES:
@@ -100,6 +109,17 @@ def _compare(
     gap = comparison.gap(compiled=compiled)
     detail = f"differs from the plain path by {gap:.1e}; {comparison.tolerance:.0e} is allowed"
     return Finding.of(gap <= comparison.tolerance, detail, gap=gap, tolerance=comparison.tolerance)
+
+
+def _compare_int8(device: Device, family: str, method: str, int8: str) -> Finding:
+    if method == "qlora" and (skipped := _without_bitsandbytes()):
+        return skipped
+    if not has_fast_int8(device):
+        return Finding("skipped", "this device has no fast int8")
+    comparison = Comparison(AutoConfig.for_model(family, **_NO_TOKENS), method, device.fastest_precision, device)
+    gap = comparison.gap(compiled=device.kind == "cuda" and not why_cannot_compile(device), int8=int8)
+    detail = f"differs from the plain path by {gap:.1e}; {INT8_TOLERANCE:.0e} is allowed"
+    return Finding.of(gap <= INT8_TOLERANCE, detail, gap=gap, tolerance=INT8_TOLERANCE)
 
 
 def _compare_compiled(device: Device, method: str) -> Finding:

@@ -8,15 +8,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
-from transformers import Conv1D
 
 from snugfit.console import note
 from snugfit.exporting.gain_and_update import token_losses
 from snugfit.exporting.merging import TrainedModel
 from snugfit.extras import require
 from snugfit.model.devices import find_device
+from snugfit.model.four_bit_values import values_in_nf4
 from snugfit.model.precision import DTYPES
-from snugfit.model.quantizing import dequantize, four_bit_experts
 from snugfit.model.weights.lazy_tensors import LazyTensor
 
 
@@ -53,20 +52,13 @@ def four_bit_weights(trained: TrainedModel) -> dict[str, LazyTensor]:
     originals = {name: base.weights[name] for name in names if name not in trained.replaced}
     if not originals:
         return {}
-    quantize = require("bitsandbytes", purpose="Exporting a QLoRA run").functional.quantize_4bit
+    require("bitsandbytes", purpose="Exporting a QLoRA run")
     device, dtype = find_device().place, DTYPES.get(source.run.recipe().train.precision) if source.run else None
 
     @lru_cache(maxsize=1)
     def rounded(name: str) -> torch.Tensor:
         weight = originals[name].whole().to(device, dtype or originals[name].dtype)
-        if (experts := base.experts.get(name)) is not None:
-            stand_in = four_bit_experts(weight, experts, source.double_quant)
-            values = dequantize(stand_in.packed, stand_in.quant_state).unflatten(0, (len(weight), -1))  # type: ignore[attr-defined]
-            return values.cpu().mT if experts.is_transposed else values.cpu()
-        flip = isinstance(base.linears[name], Conv1D)
-        matrix = weight.T.contiguous() if flip else weight
-        values = dequantize(*quantize(matrix, quant_type="nf4", compress_statistics=source.double_quant)).cpu()
-        return values.T if flip else values
+        return values_in_nf4(weight, (base.linears | base.experts)[name], source.double_quant).cpu()
 
     return {
         name: replace(weight, rows=partial(lambda name, rows: rounded(name)[rows], name))

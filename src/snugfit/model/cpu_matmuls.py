@@ -4,6 +4,7 @@ The choice is stored in the cache folder. A resumed run therefore rounds as it d
 close that they could come out in either order.
 """
 
+import math
 import os
 import re
 import time
@@ -14,22 +15,15 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from snugfit.files import cache_folder, write_json
-from snugfit.model.library_internals import (
-    cpu_flash_attention,
-    cpu_flash_attention_backward,
-    onednn_linear,
-    onednn_multiplies,
-)
+from snugfit.model.library_internals import onednn_linear, onednn_multiplies
 from snugfit.runs.stored_json import json_object_or_empty
 
 _TOKENS, _FEW_TOKENS, _WIDTH, _TURNS = 512, 16, 1024, 9
-# How much faster each alternative must be. oneDNN has to copy the weights for a backward pass. bf16 rounds more, and
-# speeds up only the matmuls of a step.
-_WORTH_ONEDNN, _WORTH_BF16 = 1.08, 1.5
-_HEAD_SIZE, _KEYS = 64, 256
+# How much faster each alternative must be. oneDNN has to copy the weights for a backward pass. bf16 and int8 round
+# more, and speed up only the matmuls of a step.
+_WORTH_ONEDNN, _WORTH_FEWER_BITS = 1.08, 1.5
 # oneDNN generates code for each shape, and each pack's length is a new shape. At their default sizes, its two caches
 # would grow to 600 MiB. They must hold all the shapes of a layer, or each matmul waits for its code again. In bf16
 # those are many more, because every matmul then goes through oneDNN.
@@ -43,8 +37,7 @@ class CpuMatmuls:
     bf16: bool = False
     onednn: bool = False  # in fp32, for the hundreds of tokens of a training pass
     onednn_for_few_rows: bool = False  # in fp32, for the few tokens of a step of sampling
-    # Attention's backward kernel calls oneDNN anew for each small tile in bf16, which can be slower than fp32.
-    bf16_attention_backward: bool = False
+    int8: bool = False  # This is true only if int8 is faster than bf16 too.
 
 
 @cache
@@ -94,23 +87,18 @@ def _measure() -> CpuMatmuls:
     }
     if _bf16_instructions():  # Without them, even one matmul in bf16 can take seconds.
         matmuls["bf16"] = partial(torch.mm, many.bfloat16(), weight.bfloat16().T)
-        matmuls["attention"] = _attention_backward(many, torch.float32)
-        matmuls["attention, bf16"] = _attention_backward(many, torch.bfloat16)
+    # Without these instructions, torch multiplies int8 in a plain loop.
+    if torch.cpu.get_capabilities().get("avx512_vnni"):
+        matmuls["int8"] = partial(torch._int_mm, (127 * many).to(torch.int8), (127 * weight).to(torch.int8).T)
     seconds = _least_seconds(matmuls)
+    in_fp32 = min(seconds["default"], seconds["onednn"])
+    in_bf16, in_int8 = (seconds.get(name, math.inf) for name in ("bf16", "int8"))
     return CpuMatmuls(
-        bf16="bf16" in seconds and seconds["bf16"] * _WORTH_BF16 < min(seconds["default"], seconds["onednn"]),
+        bf16=in_bf16 * _WORTH_FEWER_BITS < in_fp32,
         onednn=seconds["onednn"] * _WORTH_ONEDNN < seconds["default"],
         onednn_for_few_rows=seconds["onednn, few rows"] * _WORTH_ONEDNN < seconds["default, few rows"],
-        bf16_attention_backward="bf16" in seconds and seconds["attention, bf16"] * _WORTH_BF16 < seconds["attention"],
+        int8=in_int8 * _WORTH_FEWER_BITS < min(in_fp32, in_bf16),
     )
-
-
-def _attention_backward(states: Tensor, dtype: torch.dtype) -> Callable[[], object]:
-    """Return a function that runs attention's backward kernel in `dtype`, on a strip of keys as strips.py does."""
-    query = states.view(len(states), 1, -1, _HEAD_SIZE).transpose(0, 2).to(dtype)
-    key = query[:, :, :_KEYS]
-    output, sums = cpu_flash_attention(query, key, key, is_causal=True)
-    return partial(cpu_flash_attention_backward, query, query, key, key, output, sums, 0.0, True)
 
 
 def _least_seconds(matmuls: Mapping[str, Callable[[], object]]) -> dict[str, float]:

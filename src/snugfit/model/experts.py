@@ -16,6 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugfit.model.expert_kernels import GroupedKernel, Reading, four_bit_reading, grouped_kernel
+from snugfit.model.int8 import matrices as int8
+from snugfit.model.int8.layers import passes_in_int8, stored_in_int8
+from snugfit.model.int8.rounding import rotated
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.library_internals import apply_experts_gate
 from snugfit.model.overflow import row_scales
@@ -69,6 +72,11 @@ class Routing:
         ends = self.ends.tolist()
         return list(map(slice, [0, *ends], ends))
 
+    @property
+    def row_owners(self) -> Tensor:
+        """For each row, the index of its expert."""
+        return self.block_owners[:, None].expand(-1, self.block).flatten()
+
     def to_rows(self, of_tokens: Tensor) -> Tensor:
         return of_tokens.index_select(0, self.tokens)
 
@@ -111,8 +119,9 @@ class GroupedExperts:
         Each row is one token's input to one expert, and `routing` says which expert that is.
         """
         weight, adapter = getattr(self._experts, name), self._adapters.get(name)
-        is_transposed = self._experts.is_transposed
-        output = _GroupedMatmul.apply(rows, weight, _Stack(weight, is_transposed, routing, self._kernels))
+        passes = passes_in_int8(self._experts, name, self._kernels)
+        kind = _Stack if passes == "none" else _Int8Stack if passes == "all" else _StackWithInt8Gradient
+        output = _GroupedMatmul.apply(rows, weight, kind(weight, self._experts.is_transposed, routing, self._kernels))
         if adapter is None or adapter.disable_adapters:
             return output
         a, b = (factor.index_select(0, routing.block_owners).to(rows.dtype) for factor in self._factors(name))
@@ -228,6 +237,21 @@ class _Stack:
             if group.stop > group.start:
                 torch.mm(rows[group], matrix_of(expert), out=output[group])
         return output
+
+
+class _StackWithInt8Gradient(_Stack):
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        turned = int8.add_rotated_gradient(None, grad, self._in_int8(), self.kernels, self.routing)
+        return rotated(turned, self.kernels.device)
+
+    def _in_int8(self) -> int8.Rounded:
+        return stored_in_int8(self.weight) or int8.rounded_weight(self._matrices().mT, self.kernels)
+
+
+class _Int8Stack(_StackWithInt8Gradient):
+    def product(self, rows: Tensor) -> Tensor:
+        inputs = int8.rounded_inputs(rows, self.kernels)
+        return int8.output_of(inputs, self._in_int8(), self.kernels, self.routing)
 
 
 class _GroupedMatmul(torch.autograd.Function):

@@ -49,6 +49,8 @@ RECURRENCE = FastKernel(
     "recurrent layers use torch's kernels instead of flash-linear-attention's",
     lambda use: use.has_recurrence,
 )
+# training/trial.py compares this one by itself, in a run that multiplies in int8.
+INT8 = FastKernel("int8", "the sums of an int8 matmul are scaled by a second kernel", lambda _: False)
 COPIES = FastKernel(
     "copies",
     "the card waits for each copy of a streamed layer or an offloaded activation",
@@ -66,4 +68,4 @@ KEEPING = FastKernel(
 )
 
 # They are ordered by how much speed it costs to turn them off, the cheapest first.
-FAST_KERNELS = (COMPILE, KEEPING, RECURRENCE, EXPERTS, ATTENTION, LAYERS, COPIES, GRAPHS, PACKING, HEAD, SDPA)
+FAST_KERNELS = (COMPILE, KEEPING, INT8, RECURRENCE, EXPERTS, ATTENTION, LAYERS, COPIES, GRAPHS, PACKING, HEAD, SDPA)

@@ -12,6 +12,7 @@ from snugfit.model.kernel_choice import Kernels
 # A function that returns the summed loss of one chunk. It is given the chunk's log-probabilities, and the slice of the
 # pack's targets that the chunk covers.
 ChunkLoss = Callable[[Tensor, slice], Tensor]
+_LOGITS_IN_A_CPUS_CACHE = 2**19
 
 
 def chunk_tokens(hidden_size: int) -> int:
@@ -109,7 +110,7 @@ class Head:
     def _on_targets(self, loss: ChunkLoss, temperature: float, logits: Tensor, chunk: slice) -> Tensor:
         pick, differentiate = map(self.kernels.pointwise, (target_log_probs, scaled_probabilities))
         # Unlike `detach()`, `data` can be overwritten without autograd tracking the change.
-        values, targets, size = logits.data, self.targets[chunk, None], chunk_tokens(self.features.shape[-1])
+        values, targets, size = logits.data, self.targets[chunk, None], self._softmax_tokens(logits)
         parts = [slice(start, start + size) for start in range(0, len(values), size)]
         picked = torch.cat([pick(values[part], targets[part], temperature) for part in parts])
         value = loss(picked.requires_grad_(self.scale is not None).squeeze(1), chunk)
@@ -123,8 +124,16 @@ class Head:
         else:
             for part in parts:
                 values[part] = differentiate(values[part], slope[part], temperature)
-        logits.backward(values.scatter_(1, targets, (picked.detach().expm1() * slope).to(values.dtype)))
+        # On a CPU, `scatter_` would copy all the logits to fp32 and back.
+        places = torch.arange(len(values), device=values.device), targets[:, 0]
+        logits.backward(values.index_put_(places, (picked.detach().expm1() * slope).to(values.dtype)[:, 0]))
         return value.detach()
+
+    def _softmax_tokens(self, logits: Tensor) -> int:
+        """Return how many tokens' logits are widened to fp32 at a time. On a CPU, they should stay in its cache."""
+        if self.kernels.device.is_accelerator or logits.dtype == torch.float32:
+            return chunk_tokens(self.features.shape[-1])
+        return max(16, _LOGITS_IN_A_CPUS_CACHE // logits.shape[1])
 
     def _on_vocabulary(self, loss: ChunkLoss, temperature: float, logits: Tensor, chunk: slice) -> Tensor:
         value = loss(log_softmax(logits, temperature), chunk)

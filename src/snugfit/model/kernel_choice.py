@@ -40,6 +40,7 @@ class Kernels:
     compiler: Callable[[Any], Any] | None = None  # Compiles a pointwise function. With None, they run uncompiled.
     guards_overflow: bool = False  # whether the residual stream is kept in fp32, as overflow.py describes
     forward_only: ForwardOnly | None = None  # The fast decoder gives these.
+    int8: str = "none"  # The passes in which frozen layers round their inputs to int8: "all", "backward" or "none".
 
     @property
     def attention(self) -> Attention:
@@ -47,7 +48,9 @@ class Kernels:
             return "blocks"
         if self.device.has_flash_attention:
             return "varlen"
-        return "blocks" if self.device.is_accelerator else "strips"
+        if self.device.is_accelerator:
+            return "blocks"
+        return "batches" if self.device.has_bf16 and self.dtype == torch.bfloat16 else "strips"
 
     @property
     def uses_fla(self) -> bool:

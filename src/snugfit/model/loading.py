@@ -130,6 +130,15 @@ def load_weights(
     return model
 
 
+def load_all_but_layers(source: ModelSource, device: Device, dtype: torch.dtype) -> PreTrainedModel:
+    """Load the base model, frozen, with placeholders for its layers' matrices. Each has a method `read`."""
+    config = load_config(source.base, source.overrides, source.trust_remote_code)
+    checkpoint = _read_checkpoint(source.base, mapped=False)
+    model = load_in_turn(config, checkpoint, source, device, dtype, reads_layers=False)
+    use_own_attention(model)
+    return model.requires_grad_(False)
+
+
 def _needs_own_loader(config: PreTrainedConfig, source: ModelSource) -> bool:
     if is_wrapper(config) or stored_format(config) in ("fp8", "mxfp4"):
         return True

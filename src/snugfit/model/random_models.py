@@ -69,6 +69,17 @@ def small_model_like(config: PreTrainedConfig) -> MadeUpModel:
     It keeps the properties that decide which kernels run: the family, the attention head size, the number of query
     heads per key head, the layer types, and whether there is dropout.
     """
+    kept, changes = _one_layer_of_each_kind(config)
+    return MadeUpModel(_narrowed(config, kept, _MOST_HEADS_PER_KEY, changes | {"sliding_window": 150}))
+
+
+def shallow_model_like(config: PreTrainedConfig) -> MadeUpModel:
+    """Return a random model with a small vocabulary and a few layers, which are as wide as those of `config`."""
+    return MadeUpModel(_shortened(config, *_one_layer_of_each_kind(config)))
+
+
+def _one_layer_of_each_kind(config: PreTrainedConfig) -> tuple[list[int], dict[str, Any]]:
+    """Return the indices of the layers to keep, and the changes to the config that go with them."""
     text, shapes = config.get_text_config(), layer_shapes(config)
     layer_types = getattr(text, "layer_types", None) or ()
     # One layer of each kind is kept, with full attention last. If some layers reuse other layers' keys, there are twice
@@ -79,11 +90,10 @@ def small_model_like(config: PreTrainedConfig) -> MadeUpModel:
     kept = [layer_types.index(kind) for kind in kinds] or [0, len(shapes) - 1]
     changes = {
         "num_kv_shared_layers": len(kept) // 2,
-        "sliding_window": 150,
         "mlp_layer_types": ["dense", *["sparse"] * (len(kept) - 1)],
         "first_k_dense_replace": 1,
     }
-    return MadeUpModel(_narrowed(config, kept, _MOST_HEADS_PER_KEY, changes))
+    return kept, changes
 
 
 def narrow_model_like(config: PreTrainedConfig) -> MadeUpModel:
@@ -97,18 +107,14 @@ def narrow_model_like(config: PreTrainedConfig) -> MadeUpModel:
 def _narrowed(
     config: PreTrainedConfig, kept: Sequence[int], most_heads_per_key: int, more_changes: dict[str, Any]
 ) -> PreTrainedConfig:
-    """Return `config` with only the `kept` layers, and with smaller widths. Keys that it lacks are not added."""
+    """Return `config` with only the `kept` layers, and with smaller widths."""
     text, shapes = config.get_text_config(), layer_shapes(config)
     first = next(shape for shape in shapes if shape.heads)
     groups = min(first.heads // first.key_heads, most_heads_per_key)
     key_heads = 2 if 2 * groups <= min(most_heads_per_key, 4) else 1
     values = text.to_dict()
     is_head_size_free = values.get("head_dim") or values.get("qk_rope_head_dim")
-    by_layer = {key: value for key, value in values.items() if isinstance(value, list) and len(value) == len(shapes)}
     changes = {
-        **{key: [value[index] for index in kept] for key, value in by_layer.items()},
-        "num_hidden_layers": len(kept),
-        "per_layer_config": {index: {"head_dim": shapes[like].head_size} for index, like in enumerate(kept)},
         **{key: 128 for key in values if key.endswith(("intermediate_size", "intermediate_size_mlp", "ffn_dim"))},
         "hidden_size": key_heads * groups * (min(32, first.head_size) if is_head_size_free else first.head_size),
         "num_attention_heads": key_heads * groups,
@@ -116,7 +122,6 @@ def _narrowed(
         "linear_num_key_heads": 1,
         "linear_num_value_heads": 2,
         "n_inner": 128,
-        **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), SMALL_VOCABULARY),
         **dict.fromkeys(
             ("moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"), 64
         ),
@@ -124,6 +129,20 @@ def _narrowed(
         # Every token takes every expert, since a near tie between two could otherwise go either way.
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 2),
         **dict.fromkeys(("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"), 2),
+    }
+    return _shortened(config, kept, changes | more_changes)
+
+
+def _shortened(config: PreTrainedConfig, kept: Sequence[int], more_changes: dict[str, Any]) -> PreTrainedConfig:
+    """Return `config` with only the `kept` layers, and a small vocabulary. Keys that it lacks are not added."""
+    text, shapes = config.get_text_config(), layer_shapes(config)
+    values = text.to_dict()
+    by_layer = {key: value for key, value in values.items() if isinstance(value, list) and len(value) == len(shapes)}
+    changes = {
+        **{key: [value[index] for index in kept] for key, value in by_layer.items()},
+        "num_hidden_layers": len(kept),
+        "per_layer_config": {index: {"head_dim": shapes[like].head_size} for index, like in enumerate(kept)},
+        **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), SMALL_VOCABULARY),
     }
     for key, value in (changes | more_changes).items():
         if values.get(stored := text.attribute_map.get(key, key)):

@@ -9,17 +9,17 @@ from torch.distributed import get_world_size
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from snugfit.model.four_bit_shards import FourBitShards
 from snugfit.model.lockstep import ShardedLockstep
 from snugfit.model.packing import pack_shaped
 from snugfit.model.policy import Policy
+from snugfit.model.quantized_shards import QuantizedShards
 
 
-def shard(policy: Policy, offload: bool, four_bit: FourBitShards | None = None) -> None:
+def shard(policy: Policy, offload: bool, quantized: QuantizedShards | None = None) -> None:
     """Divide the policy's weights among the run's processes with FSDP2. With `offload`, they stay in host memory.
 
     No process ever holds the whole model. Either its weights arrive memory-mapped, and are read one layer at a time,
-    or `four_bit` has taken this process's part of each layer as it was loaded.
+    or `quantized` has taken this process's part of each layer as it was loaded.
     """
     mesh = init_device_mesh(policy.device.place.type, (get_world_size(),))
     types = MixedPrecisionPolicy(policy.precision.compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -27,13 +27,13 @@ def shard(policy: Policy, offload: bool, four_bit: FourBitShards | None = None) 
     for module in policy.core.get_input_embeddings().modules():
         if hasattr(module, "scalar_embed_scale"):  # Loading has rounded Gemma's embedding scale to the file's type.
             module.embed_scale = torch.tensor(module.scalar_embed_scale, dtype=policy.precision.weights)
-    # The few 4-bit weights outside the layers stay whole. Those inside are sharded as one parameter of bytes.
+    # The few quantized weights outside the layers stay whole. Those inside are sharded as one parameter of bytes.
     ignored = {weight for weight in policy.parameters() if hasattr(weight, "quant_state")}
-    ignored |= four_bit.joined_weights if four_bit else set()
+    ignored |= quantized.joined_weights if quantized else set()
     for module in (*policy.layers, policy):
         _cast_unsharded(module, policy.precision.weights)
-        if four_bit and module is not policy:
-            four_bit.add_parameter(module, policy.device.place)
+        if quantized and module is not policy:
+            quantized.add_parameter(module, policy.device.place)
         fully_shard(module, mesh=mesh, mp_policy=types, offload_policy=place, ignored_params=ignored)
     # If no layer is trained, the backward pass would end at the head, and never reach FSDP's hooks that sum the
     # gradients.
@@ -43,8 +43,8 @@ def shard(policy: Policy, offload: bool, four_bit: FourBitShards | None = None) 
 
     def on_first_gather(module: nn.Module, _inputs: object) -> None:
         lockstep.note_gathered_weights(module)
-        if four_bit:
-            four_bit.point_at_gathered_bytes(module)
+        if quantized:
+            quantized.point_at_gathered_bytes(module)
 
     # FSDP sets itself up in its first pass. That must start at the root, and have the adapter switched on.
     with ExitStack() as hooks, lockstep.together():

@@ -60,7 +60,7 @@ def _on_the_model(fitter: Fitter, settings: Settings) -> Iterator[str]:
     if (stored := stored_format(config)) == "bnb4":
         yield "The model is stored in 4 bits, so it trains with QLoRA. A merged export will be in 16 bits."
     elif stored:
-        held = "4-bit NF4" if method.is_quantized else settings.precision
+        held = "4-bit NF4" if method.is_quantized else "int8" if method.stores_int8 else settings.precision
         yield f"The model is stored in {stored.upper()}, which is converted to {held} as it loads."
     if fitter.recipe.tuning.method == "auto" and method.is_quantized and stored != "bnb4" and fitter.fits(settings):
         yield "LoRA does not fit, so the base model is quantized to 4 bits (QLoRA)."

@@ -9,6 +9,7 @@ from snugfit.errors import InputError
 from snugfit.planning.cards import CARDS
 from snugfit.planning.fitting import Fitter
 from snugfit.planning.hardware import Target, find_target
+from snugfit.planning.int8_model import int8_choices
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.savings import ladder
 from snugfit.planning.workload import Rows, Workload
@@ -84,6 +85,9 @@ def _other_settings(fitter: Fitter) -> Iterator[str]:
     keys = [f"fit.{saving.key}" for saving in (*ladder.IN_A_PASS, *ladder.IN_SAMPLING)]
     freed = {key: "auto" for key in keys if KEYS[key].default == "auto" and recipe.get(key) != "auto"}
     options: list[dict[str, Any]] = [freed] if freed else []
+    possible = int8_choices(recipe.replace({"train.int8": "auto"}), fitter.model, fitter.target.device)
+    if recipe.train.int8 != "auto" and "all" in possible and recipe.tuning_method.with_int8_base().stores_int8:
+        options.append({"train.int8": "all"})
     if recipe.fit.sharding == "replicate" and fitter.target.count > 1:
         options.append({"fit.sharding": "auto"})
     if not recipe.tuning_method.has_adapter:

@@ -36,6 +36,18 @@ class Card:
         return self.usable_mib * _MIB
 
     @property
+    def int8_speedup(self) -> float:
+        """How many times as fast as `half_tflops` a matmul in int8 is taken to be.
+
+        Data sheets give twice the rate, or four times on a GeForce card, which is slowed when it adds in fp32.
+        Measured kernels gain less. docs/int8.md gives the source.
+        """
+        if self.name == "cpu":
+            return 2.2
+        is_geforce = self.name.startswith("rtx") and self.capability >= (8, 0)
+        return 3.0 if is_geforce else 1.7
+
+    @property
     def device(self) -> Device:
         return Device("mps", self.name, has_bf16=True) if self.shared_gib else Device.cuda(self.name, self.capability)
 

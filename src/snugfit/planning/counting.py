@@ -3,6 +3,7 @@
 This uses private interfaces of torch, which tests/planning/test_library_internals.py tests one by one.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from snugfit.model import triton_matmul  # noqa: F401  # It defines the operations in `torch.ops.snugfit`.
 from snugfit.planning import fake_tensors
 from snugfit.planning.onednn_memory import matmul_buffer_bytes
 
@@ -22,6 +24,7 @@ aten = torch.ops.aten
 _DEVICE_OF, _CPU = torch.ops.prim.device.default, torch.device("cpu")
 # For each kind of matmul, where its two matrices are among the arguments.
 _MATMULS = {aten.mm: 0, aten.bmm: 0, aten._grouped_mm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
+_MATMULS |= {aten.baddbmm_: 1, aten._int_mm: 0, torch.ops.snugfit.add_matmul: 1}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
 _LOOKUPS = {aten.embedding, aten.index_select, aten.index, aten.gather}
 _CPU_ATTENTION = (
@@ -31,6 +34,7 @@ _CPU_ATTENTION = (
 _ONEDNN_MATMUL = "_linear_pointwise"  # by name, as not every build has it
 # A matmul with fewer operations than this for each byte, such as an adapter's, is limited by memory bandwidth.
 _THIN_MATMUL = 50
+_FLASH_PADDING = 128  # Flash attention's backward pass adds this many rows for each sequence to the queries' gradient.
 # A compiled function checks its arguments before it runs, which takes Python as long as this many ordinary calls.
 _COST_OF_A_COMPILED_CALL = 8
 
@@ -47,6 +51,7 @@ class Usage:
     change: int = 0
     offloaded: int = 0
     flops: float = 0
+    int8_operations: float = 0
     moved: float = 0  # bytes read and written, outside of the large matmuls and attention
     calls: float = 0
     compiled_calls: float = 0  # how many of the `calls` are to functions that `torch.compile` made
@@ -148,9 +153,15 @@ class OperationCounter(TorchDispatchMode):
         if "scaled_dot_product" in operation.__name__ or "varlen" in operation.__name__:
             return  # Attention's work depends on the rows' lengths, not on the pack's, so it is counted from the data.
         moved = sum(map(_bytes, outputs + (outputs if operation in _LOOKUPS else inputs)))
+        if operation is aten.index_add_:  # It reads its source, and reads and writes as much of its target.
+            moved = 3 * _bytes(inputs[-1])
         if operation in _MATMULS or operation.__name__ == _ONEDNN_MATMUL:
-            flops = 2 * args[_MATMULS.get(operation, 0)].numel() * outputs[0].shape[-1]
-            self.current.flops += flops * self._work_weight
+            left, result = args[_MATMULS.get(operation, 0)], (outputs or inputs)[0]
+            flops = 2 * left.numel() * result.shape[-1]
+            if left.dtype == torch.int8:
+                self.current.int8_operations += flops * self._work_weight
+            else:
+                self.current.flops += flops * self._work_weight
             if flops > _THIN_MATMUL * moved:
                 return
         self.current.moved += moved * self._work_weight
@@ -164,10 +175,11 @@ def _attention_scratch(operation: Any, args: Any, threads: int) -> int:
     """Return the bytes that an attention kernel allocates only while it runs, which fake tensors do not show."""
     if operation.__name__ == "_varlen_attn_backward":
         # The queries' gradient in fp32, and those of shared keys and values once for each head that reads them.
-        query, key = args[1:3]
+        query, key, starts = args[1], args[2], args[6]
+        padding = _FLASH_PADDING * (len(starts) - 1) * math.prod(query.shape[1:])
         groups = query.shape[1] // key.shape[1]
         repeated = 2 * groups * key.numel() * key.itemsize if groups > 1 else 0
-        return 4 * query.numel() + repeated
+        return 4 * (query.numel() + padding) + repeated
     if operation not in _CPU_ATTENTION:
         return 0
     # A tile of scores for each thread, and a copy of the gradient.

@@ -9,9 +9,11 @@ from dataclasses import replace
 
 from snugfit.model.devices import Device
 from snugfit.model.fast_kernels import LAYERS
+from snugfit.model.quantized_shards import can_shard_quantized
 from snugfit.model.torch_compile import should_compile
 from snugfit.model.weights.dequantizing import stored_format
 from snugfit.planning.hardware import Target
+from snugfit.planning.int8_model import WORTH_ROUNDING, check_int8, int8_choices
 from snugfit.planning.memory_model import MemoryModel
 from snugfit.planning.savings import ladder
 from snugfit.planning.savings.passes import pass_sizes
@@ -34,6 +36,7 @@ _WORTH_KEEPING_ATTENTION = 1.005
 _COMFORTABLE_SHARE, _WORTH_THE_RISK = 0.95, 1.03
 # Streaming takes much host memory, so streaming more than is needed to fit must be faster by this factor.
 _WORTH_STREAMING = 1.1
+_USUAL_PASS = 4096  # The values of `train.int8` are compared on passes of up to this many tokens.
 
 
 def precision_for(recipe: Recipe, device: Device) -> str:
@@ -72,13 +75,31 @@ class Fitter:
 
     def best(self) -> Settings | None:
         """Return the settings to train with, or None if none fit."""
-        # LoRA is preferred to QLoRA whatever their speeds, because quantizing changes the model.
+        check_int8(self.recipe, self.model, self.target.device)
+        # LoRA is preferred to QLoRA whatever their speeds, because 4 bits change the model, and 8 bits hardly do.
         methods = self._methods()
-        tries = [(method, False) for method in methods if self.recipe.tuning.method == "auto"]
-        for method, with_streaming in (*tries, (methods[-1], True)):
-            if fastest := self._fastest(method, with_streaming):
-                return self._with_room_to_spare(fastest)
+        for method, with_streaming in (*((method, False) for method in methods), (methods[-1], True)):
+            for int8 in self._int8_choices(method):
+                if fastest := self._fastest(method, int8, with_streaming):
+                    return self._with_room_to_spare(fastest)
         return None
+
+    def _int8_choices(self, method: str) -> list[str]:
+        """Return the values of `train.int8` to try for a tuning method. The first one that fits is taken.
+
+        That is the fastest, unless a more exact one is nearly as fast. The others may need less memory.
+        """
+        choices = int8_choices(self.recipe, self.model, self.target.device)
+        if len(choices) == 1:
+            return choices
+        usual = max((size for size in self.limits.pass_sizes if size <= _USUAL_PASS), default=self.limits.pass_sizes[0])
+        start = replace(next(self._starts(method, "none")), micro_batch_tokens=usual)
+        # Only a supervised objective rounds the inputs of its forward pass, so the others gain no speed from `all`.
+        for_speed = choices if self.recipe.objective.record.is_supervised else choices[:2]
+        speeds = {choice: self._speed(replace(start, int8=choice)) for choice in for_speed}
+        fastest = next(choice for choice in for_speed if speeds[choice] * WORTH_ROUNDING >= max(speeds.values()))
+        to_fit = [choice for choice in choices if replace(start, int8=choice).tuning_method.stores_int8]
+        return list(dict.fromkeys([fastest, "none", *to_fit]))
 
     def tokens_per_second(self, settings: Settings, rates: Rates, traced_at: int | None = None) -> float:
         """Return the predicted tokens per second of training with `settings`, including any time spent sampling."""
@@ -92,9 +113,9 @@ class Fitter:
             sampling += self.memory.sampling.forward_passes(settings) * self.memory.streaming.copy_seconds(settings)
         return self.workload.tokens / (self.workload.tokens / speed + self.workload.batches.steps * sampling)
 
-    def _fastest(self, method: str, with_streaming: bool) -> Settings | None:
-        """Return the fastest settings that fit with this tuning method, or None if none fit."""
-        starts = [way for start in self._starts(method) for way in self._ways_to_share_prefixes(start)]
+    def _fastest(self, method: str, int8: str, with_streaming: bool) -> Settings | None:
+        """Return the fastest settings that fit with this tuning method and this `train.int8`, or None if none fit."""
+        starts = [way for start in self._starts(method, int8) for way in self._ways_to_share_prefixes(start)]
         fitting = {start: list(self._fitting(start)) for start in starts}
         speeds = {settings: self._speed(settings) for found in fitting.values() for settings in found}
         for start, found in fitting.items():
@@ -176,7 +197,7 @@ class Fitter:
             return fastest
         careful = copy.copy(self)
         careful.target, careful.teacher_choices = replace(self.target, available=comfortable), [fastest.teacher_weights]
-        roomy = careful._fastest(fastest.method, with_streaming=bool(fastest.stream_layers))
+        roomy = careful._fastest(fastest.method, fastest.int8, with_streaming=bool(fastest.stream_layers))
         rates = table_rates(self.target, fastest.precision)
         if roomy and self.tokens_per_second(roomy, rates) * _WORTH_THE_RISK > self.tokens_per_second(fastest, rates):
             return roomy
@@ -201,7 +222,9 @@ class Fitter:
         return self._with_store(settings)
 
     def _leanest_start(self) -> Settings:
-        starts = [self._leanest_by(ladder.STREAMING, start) for start in self._starts(self._methods()[-1])]
+        method, choices = self._methods()[-1], int8_choices(self.recipe, self.model, self.target.device)
+        starts = [start for int8 in reversed(choices) for start in self._starts(method, int8)]
+        starts = [self._leanest_by(ladder.STREAMING, start) for start in starts]
         return min(reversed(starts), key=lambda start: sum(self.memory.resident(start).values()))
 
     def _methods(self) -> list[str]:
@@ -212,8 +235,8 @@ class Fitter:
             return [method for method in methods if method_named(method).is_quantized]
         return [method for method in methods if not conflict(self.recipe.replace({"tuning.method": method}))]
 
-    def _starts(self, method: str) -> Iterator[Settings]:
-        """Yield the settings that the search starts from, for the tuning `method`.
+    def _starts(self, method: str, int8: str) -> Iterator[Settings]:
+        """Yield the settings that the search starts from, for the tuning `method` and a value of `train.int8`.
 
         There is one for each combination of sharding, way of storing a teacher's weights, and way of sampling from a
         sharded model. Each has the smallest micro-batch and no gradient checkpointing.
@@ -235,7 +258,11 @@ class Fitter:
                 compile=self.compiles,
                 plain_kernels=fit.plain_kernels,
                 teacher_weights=held,
+                int8=int8,
             )
+            needs_newer_torch = start.sharded and start.tuning_method.stores_int8 and not can_shard_quantized()
+            if needs_newer_torch and recipe.train.int8 == "auto":
+                continue
             start = self._choices(ladder.STREAMING, start)[0]
             yield from self._ways_to_sample(self._with_budget(start, start.micro_batch_tokens))
 

@@ -23,6 +23,7 @@ _CPU_RUNTIME_GROWTH = 150 * 2**20
 # The rates of a CPU and of an unknown card. Settings are chosen by these fixed rates, not by measured ones, so that the
 # same recipe always gets the same settings.
 _NOMINAL_CPU = Card("cpu", 0, (0, 0), 0, 0.1, 0.1, 20, link=2)
+_NOMINAL_CPU_WITH_BF16 = replace(_NOMINAL_CPU, half_tflops=1.0, fp32_tflops=0.4, bandwidth=80)
 _NOMINAL_CARD = Card("", 0, (8, 0), 108, 100, 25, 800, has_guessed_rates=True)
 
 
@@ -126,7 +127,7 @@ def memory_outside_allocator(device: Device) -> int:
 def present_card(device: Device) -> Card:
     """Describe a device of this machine as a `Card`, with sizes from its driver and speeds from snugfit's table."""
     if device.kind == "cpu":
-        return _NOMINAL_CPU
+        return _NOMINAL_CPU_WITH_BF16 if device.has_bf16 else _NOMINAL_CPU
     if device.kind == "mps":
         gib = round(psutil.virtual_memory().total / 2**30)
         card = find_card(device.name, gib) or find_card("mac", gib)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,6 +23,7 @@ from snugfit.planning.teacher_model import TeacherModel
 from snugfit.planning.tracing import Stage, Tracer
 from snugfit.planning.workload import Workload
 from snugfit.recipe import Recipe
+from snugfit.recipe.methods import Method
 from snugfit.recipe.optimizers import OPTIMIZERS
 from snugfit.step.learner import CHECKPOINT_FILE_BYTES, VALIDATION_ROWS_AT_ONCE
 from snugfit.step.settings import Settings
@@ -78,14 +79,14 @@ class MemoryModel:
         self._trained = [weight for weight in self._weights if weight.trained]
         self._largest = max(self._trained, key=lambda weight: weight.size)
         self._outer = [weight for weight in self._weights if weight.layer is None]
-        self._states: dict[tuple[str, str], dict[str, int]] = {}
+        self._states: dict[tuple[Method, str], dict[str, int]] = {}
         self._sharding = ShardingModel(tracer.model)
         in_layers = sum(weight.size for weight in self._trained if weight.layer is not None)
         self._trained_in_a_layer = in_layers // max(1, tracer.model.layer_count)
 
     def state(self, settings: Settings) -> dict[str, int]:
         """Return the total bytes of the weights, the gradients and the optimizer's state, before any sharding."""
-        key = settings.method, settings.precision
+        key = settings.tuning_method, settings.precision
         if key not in self._states:
             self._states[key] = self._state(settings)
         return self._states[key]
@@ -124,7 +125,9 @@ class MemoryModel:
         timelines = [self._tracer.timeline(settings, pack) for pack in packs]
         phases = [*self._outside_passes(settings, resident), *self._passes(settings, resident, packs, timelines)]
         for companion in self._companions:
-            phases += companion.phases(settings, resident, packs)
+            kept = self._kept_prefix_bytes(settings, token_bytes=0) if companion is self.teacher else 0
+            for name, held in companion.phases(settings, resident, packs):
+                phases.append((name, held | {"activations": held["activations"] + kept}))
         # A run whose objective samples nothing may still gather its weights, to score eval.tasks.
         if self._recipe.objective.sampler == "local" and (self.sampling or settings.gather_to_sample):
             held = resident | {"weights": resident["weights"] + self._sharding.bytes_while_sampling(settings)}
@@ -152,16 +155,19 @@ class MemoryModel:
         """Yield the memory of the training passes over `packs`, and of any validation pass that is longer."""
         for pack, timeline in zip(packs, timelines, strict=True):
             during = self._during(timeline, resident, settings)
-            if settings.keep_prefix:
-                length, size = self._workload.longest_kept_prefix(settings), DTYPES[settings.precision].itemsize
-                token_bytes = during["activations"] // len(pack)
-                during["activations"] += kept_prefix_bytes(self._model, length, size, token_bytes)
+            during["activations"] += self._kept_prefix_bytes(settings, during["activations"] // len(pack))
             during["activations"] += sum(one.during_training(settings, pack) for one in self._companions)
             yield "the training pass", during
         for pack in self._workload.worst_validation_packs(settings, VALIDATION_ROWS_AT_ONCE):
             if len(pack) > len(packs[0]):
                 timeline = self._tracer.timeline(settings, pack, learning=False)
                 yield "validation", self._during(timeline, resident, settings)
+
+    def _kept_prefix_bytes(self, settings: Settings, token_bytes: int) -> int:
+        if not settings.keep_prefix:
+            return 0
+        length, size = self._workload.longest_kept_prefix(settings), DTYPES[settings.precision].itemsize
+        return kept_prefix_bytes(self._model, length, size, token_bytes)
 
     def _during(self, timeline: list[Stage], resident: dict[str, int], settings: Settings) -> dict[str, int]:
         """Return what the device holds at the fullest moment of the pass that `timeline` describes."""
@@ -208,22 +214,31 @@ class MemoryModel:
 
     def _outside_passes(self, settings: Settings, resident: dict[str, int]) -> Iterable[Phase]:
         """Yield the name and memory of each phase that is not a pass: loading, the optimizer step and saving."""
-        is_quantized = settings.tuning_method.is_quantized
+        method = settings.tuning_method
+        is_quantized = method.is_quantized or method.stores_int8
         is_converted = is_quantized or self._stored_type() != self._tracer.precision(settings).weights
         if (is_converted or settings.stream_layers) and not settings.sharded:
             largest = max((w.size for w in self._weights if w.quantizable or not is_quantized), default=0)
             streamed = self.streaming.of(settings)
             # Each weight is first read in its stored type. Streamed embeddings pass through the device first.
             weights = max(resident["weights"], streamed.embeddings) + self._stored_type().itemsize * largest
+            weights += self._layer_before_int8(settings)
             yield "loading", resident | {"weights": weights, "gradients": 0, "optimizer": 0}
         if settings.sharded and is_quantized:
             # Until FSDP takes over, the embeddings and the head are whole. Each layer is quantized whole too.
             gathered, largest = self._sharding.gathered(settings), max(w.size for w in self._weights if w.quantizable)
             whole = gathered.outer + gathered.layer + self._tracer.precision(settings).weights.itemsize * largest
+            whole += self._layer_before_int8(settings)
             yield "loading", resident | {"weights": resident["weights"] + whole, "gradients": 0, "optimizer": 0}
         updating = self._optimizer.update_bytes(self._largest.size, self._target.device.has_own_memory)
         yield "the optimizer step", resident | {"optimizer": resident["optimizer"] + updating}
         yield self._saving(settings, resident)
+
+    def _layer_before_int8(self, settings: Settings) -> int:
+        """Return the bytes of the largest layer as it is loaded, if it is then converted to int8, or else 0."""
+        if not settings.tuning_method.stores_int8:
+            return 0
+        return self._sharding.gathered(replace(settings, int8="none")).layer
 
     def _saving(self, settings: Settings, resident: dict[str, int]) -> Phase:
         # A sharded weight is gathered on the device on its way to the file.
@@ -250,8 +265,9 @@ class MemoryModel:
         if settings.stream_layers or settings.offload:  # Copies pass through two pinned buffers.
             kept += settings.count * (2 * BUFFER_BYTES + self.streaming.of(settings).total) - self._on_disk(settings)
         # Before it takes its shard, each process dequantizes all of a model that is stored in FP8 or MXFP4.
-        # QLoRA does that a layer at a time.
-        is_converted = stored_format(self._model.config) and not settings.tuning_method.is_quantized
+        # A run that stores it in 4 or 8 bits does that a layer at a time.
+        method = settings.tuning_method
+        is_converted = stored_format(self._model.config) and not (method.is_quantized or method.stores_int8)
         loads_whole = settings.sharded and is_converted
         loading = 2 * self._model.parameters if loads_whole else 0
         # The memory of offloaded activations is kept between steps, and so also while a checkpoint is saved.

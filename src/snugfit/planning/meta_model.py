@@ -1,6 +1,7 @@
 """A model on torch's meta device, which has the shapes of its weights but no values. The planner works from it."""
 
 import copy
+import math
 import re
 import warnings
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 from transformers import PreTrainedConfig
 
@@ -17,8 +19,9 @@ from snugfit.model.adapters import expert_rank_of, load_adapter
 from snugfit.model.attention.dispatch import use_own_attention
 from snugfit.model.dimensions import active_experts, layer_shapes
 from snugfit.model.families import why_model_is_plain
-from snugfit.model.fused.projections import project_one
+from snugfit.model.fused.projections import can_fuse, project_one
 from snugfit.model.gradient_checkpointing import decoder_layers
+from snugfit.model.int8.layers import int8_stand_in, int8_weights, matrix_shape
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.offloading.embeddings import streamable_embeddings
 from snugfit.model.quantizing import (
@@ -37,13 +40,18 @@ from snugfit.recipe.methods import Method
 class Weight:
     """Describes one weight tensor of the model, for adding up memory."""
 
-    size: int  # elements
+    shape: tuple[int, ...]  # If it suits int8, this is [..., outputs, inputs].
     layer: int | None
     trained: bool
     in_adapter: bool
     quantizable: bool
     streamable: bool  # Whether `fit.stream_layers` can keep it off the device.
     used_share: float = 1  # Each token uses only this share of a stack of experts.
+    suits_int8: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class MetaModel:
@@ -78,17 +86,20 @@ class MetaModel:
         of_experts = _expert_weights(model)
         quantizable = {id(module.weight) for module in quantizable_linears(model).values()}
         quantizable |= of_experts if self.quantizes_experts else set()
+        in_int8 = {id(getattr(module, name)): matrix_shape(module, name) for module, name in int8_weights(model)}
+        self.has_plain_adapter = _has_plain_adapter(self._model, layers)
         streamable = {id(weight) for weight in layers.parameters() if weight.ndim > 1 and not weight.requires_grad}
         streamable |= embeddings
         short = [
             Weight(
-                weight.numel(),
+                tuple(in_int8.get(id(weight), weight.shape)),
                 owners.get(id(weight)),
                 weight.requires_grad,
                 in_adapter="lora_" in name or "modules_to_save" in name,
                 quantizable=id(weight) in quantizable,
                 streamable=id(weight) in streamable,
                 used_share=active_experts(config) / len(weight) if id(weight) in of_experts else 1,
+                suits_int8=id(weight) in in_int8,
             )
             for name, weight in self._model.named_parameters()
         ]
@@ -101,11 +112,12 @@ class MetaModel:
             weight.numel() for weight in model.get_output_embeddings().parameters() if weight.requires_grad
         )
         self.quantizable_parameters = sum(weight.size for weight in self.weights if weight.quantizable)
+        self.int8_parameters = sum(weight.size for weight in self.weights if weight.suits_int8)
 
     def stored_bytes(self, weight: Weight, method: Method, dtype: torch.dtype) -> int:
         """Return the size of `weight` in a run with this tuning `method`, whose unquantized weights are in `dtype`."""
-        if weight.quantizable:
-            return method.matrix_bytes(weight.size, dtype.itemsize, self.recipe.tuning)
+        if weight.quantizable and (weight.suits_int8 or not method.stores_int8):
+            return method.matrix_bytes(weight.shape, dtype.itemsize, self.recipe.tuning)
         return weight.size * (4 if weight.in_adapter else dtype.itemsize)
 
     def fake_copy(
@@ -119,6 +131,8 @@ class MetaModel:
         model = copy.deepcopy(self._model)
         with fakes:
             _give_fake_weights(model, dtype, kernels, method.is_quantized, self.quantizes_experts)
+            for module, name in int8_weights(model, self.quantizes_experts) if method.stores_int8 else ():
+                setattr(module, name, int8_stand_in(module, name, kernels))
         return model
 
 
@@ -129,6 +143,15 @@ def _prepared(model: Any, recipe: Recipe) -> Any:
             warnings.filterwarnings("ignore", message=".*to a meta parameter")
             return load_adapter(model, tuning.adapter, train_with=tuning)
     return recipe.tuning_method.prepare(model, tuning)
+
+
+def _has_plain_adapter(model: Any, layers: nn.ModuleList) -> bool:
+    """Return whether the model's adapter leaves the weights of its layers alone, unlike DoRA or PiSSA."""
+    configs = getattr(model, "peft_config", {}).values()
+    if any(config.init_lora_weights not in (True, False, "gaussian") for config in configs):
+        return False
+    are_fused = all(can_fuse(module) for module in layers.modules() if isinstance(module, LoraLinear))
+    return are_fused and not any("modules_to_save" in name for name, _ in layers.named_parameters())
 
 
 def _expert_weights(model: Any) -> set[int]:

@@ -5,10 +5,8 @@ from collections.abc import Hashable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from transformers import PreTrainedConfig
-
 from snugfit.console import warn
-from snugfit.data.preparing import Prepared, prepare
+from snugfit.data.preparing import prepare
 from snugfit.errors import InputError
 from snugfit.model.adapters import alpha_of
 from snugfit.planning.advice import advise
@@ -81,21 +79,16 @@ def plan(
     return replace(result, compare=[_plan(fitter_for(other), offer_alternatives=False) for other in targets])
 
 
-def plan_run(
-    recipe: Recipe, config: PreTrainedConfig, data: Prepared, target: Target, earlier: Settings | None
-) -> tuple[Plan, Workload]:
-    """Return the plan that `train` follows, and the summary of the run's data (the `Workload`) that it was made from.
-
-    A resumed run passes its `earlier` settings, which are kept if they still fit.
-    """
-    workload = Workload(recipe, Rows.of(data.train), Rows.of(data.validation))
-    fitter = Fitter(recipe, Tracer(MetaModel(config, recipe), target.device), workload, target)
+def plan_run(recipe: Recipe, tracer: Tracer, workload: Workload, target: Target, earlier: Settings | None) -> Plan:
+    """Return the plan that `train` follows. A resumed run passes its `earlier` settings, which stay if they fit."""
+    fitter = Fitter(recipe, tracer, workload, target)
     earlier = earlier if earlier and earlier.teacher_weights in fitter.teacher_choices else None
     if earlier:  # The comparison of kernels may have switched these off on this machine.
         keeps = {key: getattr(earlier, key) and getattr(recipe.fit, key) for key in ("keep_attention", "keep_prefix")}
         earlier = replace(earlier, compile=fitter.compiles, **keeps)
+    earlier = earlier if earlier and earlier.int8 == recipe.train.int8 else None
     is_still_good = earlier and earlier.plain_kernels == recipe.fit.plain_kernels and fitter.fits(earlier)
-    return _plan(fitter, offer_alternatives=True, chosen=earlier if is_still_good else None), workload
+    return _plan(fitter, offer_alternatives=True, chosen=earlier if is_still_good else None)
 
 
 def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = None) -> Plan:
@@ -107,7 +100,7 @@ def _plan(fitter: Fitter, offer_alternatives: bool, chosen: Settings | None = No
 
     rates = table_rates(target, settings.precision)
     if target.device.is_present and chosen:
-        rates = measured_rates(target, settings.precision, model.text_config.hidden_size)
+        rates = measured_rates(target, settings, model.text_config.hidden_size)
     speed = fitter.tokens_per_second(settings, rates)
     eval_every = _eval_every(recipe, workload)
     validated = (1 + math.ceil(steps / eval_every)) * workload.validation_tokens * FORWARD_SHARE

@@ -69,6 +69,8 @@ class Plan:
     measured: str | None = None  # names the measurements from `snugfit check` that this plan uses, if any
     server: ServerPlan | None = None
     reuse_below_bytes: int = 0  # A run on a CPU keeps freed memory for reuse while the process is below this size.
+    # What `train` measured before it began: `int8_divergence`, `nf4_divergence`, `all_speedup` and `backward_speedup`.
+    trial: dict[str, float] = field(default_factory=dict)
 
     def _repr_html_(self) -> str:
         """Show the plan in Jupyter as `snugfit plan` prints it."""

@@ -130,7 +130,8 @@ class StockFitter(Fitter):
         """
         rows_in_a_pass = tracer.micro_batch * target.count
         batch_size = -(-recipe.train.batch_size // rows_in_a_pass) * rows_in_a_pass
-        recipe = recipe.replace({"train.batch_size": batch_size, "fit.compile": False, "fit.keep_attention": False})
+        plain = {"train.int8": "none", "fit.compile": False, "fit.keep_attention": False}
+        recipe = recipe.replace({"train.batch_size": batch_size} | plain)
         rows = Rows.alike(max(len(workload.train.lengths), batch_size), recipe.data.max_length)
         return cls(recipe, tracer, Workload(recipe, rows), target)
 

@@ -2,18 +2,22 @@
 
 import statistics
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
+from snugfit.model.expert_kernels import grouped_kernel
+from snugfit.model.kernel_choice import Kernels
 from snugfit.model.precision import DTYPES
 from snugfit.objectives.objective import objective_class
 from snugfit.planning.hardware import Target
+from snugfit.planning.int8_model import int8_traffic
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.savings.recomputing import layers_run_again
 from snugfit.planning.savings.sharding import ShardingModel
 from snugfit.planning.savings.streaming import HOST_BYTES_PER_SECOND, StreamingModel
-from snugfit.planning.timing import best_rates, rates_in_16_bits
+from snugfit.planning.timing import best_rates, int8_rate, rates_in_16_bits
 from snugfit.planning.tracing import Tracer
 from snugfit.planning.workload import Effort, Workload, attention_calls
 from snugfit.step.settings import Settings
@@ -25,6 +29,7 @@ _FLASH_SHARE, _OTHER_ATTENTION_SHARE = 0.65, 0.4
 _EMULATED_BF16_SHARE = 0.5  # of the fp32 rate
 SECONDS_PER_CALL = 15e-6
 _CALLS_PER_BLOCK = 25
+_CALLS_FOR_AN_INT8_EXPERT = 10  # the matmul, a compiled function that scales its sums, and a copy
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Rates:
     attention_flops: float
     bytes: float
     link: float
+    int8_speedup: float = 1  # how many times as fast as `flops` a matmul in int8 is
 
 
 def table_rates(target: Target, precision: str) -> Rates:
@@ -49,15 +55,17 @@ def table_rates(target: Target, precision: str) -> Rates:
     flops = tflops * 1e12 * card.sustained
     has_flash = target.device.kind == "cpu" or (target.device.has_flash_attention and precision != "fp32")
     attention = flops * (_FLASH_SHARE if has_flash else _OTHER_ATTENTION_SHARE)
-    return Rates(flops, attention, card.bandwidth * 1e9 * _MEMORY_SHARE, card.link * 1e9 * _LINK_SHARE)
+    int8_speedup = card.int8_speedup * card.half_tflops / tflops
+    return Rates(flops, attention, card.bandwidth * 1e9 * _MEMORY_SHARE, card.link * 1e9 * _LINK_SHARE, int8_speedup)
 
 
-def measured_rates(target: Target, precision: str, width: int) -> Rates:
+def measured_rates(target: Target, settings: Settings, width: int) -> Rates:
     """Return the measured speeds of this machine's device, for a model whose hidden size is `width`.
 
     They come from `snugfit check` if it has stored any for this precision. Otherwise a few kernels are timed now, which
     takes under a second. Attention on a CPU in 16 bits is always timed, since its speed does not follow the matmuls'.
     """
+    precision = settings.precision
     table, device, dtype = table_rates(target, precision), target.device, DTYPES[precision]
     attention = None
     if device.kind == "cpu" and dtype != torch.float32:
@@ -68,6 +76,9 @@ def measured_rates(target: Target, precision: str, width: int) -> Rates:
         flops, moved = best_rates(device, dtype, width)
         flops, moved = flops * target.card.sustained, moved * _MEMORY_SHARE
     attention = attention or table.attention_flops * flops / table.flops
+    if settings.int8 != "none":
+        with suppress(RuntimeError):  # If the kernel is missing, the trial before a run finds that out.
+            table = replace(table, int8_speedup=int8_rate(device, width) * target.card.sustained / flops)
     sharers = 1 if device.is_accelerator else target.count
     return replace(table, flops=flops / sharers, attention_flops=attention / sharers, bytes=moved / sharers)
 
@@ -109,11 +120,14 @@ class TimeModel:
         for stage in timeline:
             times = effort.targets / len(pack.targets) if stage.phase == "head" else effort.computed / len(pack)
             work = stage.usage
-            busy += times * (work.flops / rates.flops + work.moved / rates.bytes)
+            busy += times * (
+                (work.flops + work.int8_operations / rates.int8_speedup) / rates.flops + work.moved / rates.bytes
+            )
             copying += times * 2 * work.offloaded / HOST_BYTES_PER_SECOND
             calls += work.host_calls * (times if stage.phase == "head" else effort.passes)
         more_blocks = effort.blocks - effort.passes * attention_calls(pack, attention)
         calls += _CALLS_PER_BLOCK * more_blocks * sum(bool(layer.heads) for layer in self._model.layer_shapes)
+        calls += effort.passes * self._calls_of_expert_loops(settings)
         has_no_grad_pass = timeline[1].phase == "no_grad"
         busy += self._attention_flops(settings, has_no_grad_pass) / rates.attention_flops
         busy += effort.passes * self._weight_traffic(settings) / rates.bytes
@@ -138,6 +152,18 @@ class TimeModel:
         usual = statistics.fmean(layers, [size * count for size, count in effort.sizes.items()])
         return replace(settings, recompute_layers=round(usual), planned_tokens=None)
 
+    def _calls_of_expert_loops(self, settings: Settings) -> float:
+        """Return the calls that a pass spends on multiplying one expert after another, which a trace leaves out."""
+        if grouped_kernel(Kernels(self._target.device, DTYPES[settings.precision], settings.plain_kernels)) != "loop":
+            return 0
+        matrices = sum(weight.shape[0] for weight in self._model.weights if weight.used_share < 1)
+        forward = _CALLS_FOR_AN_INT8_EXPERT if settings.int8 == "all" else 1
+        backward = 1 if settings.int8 == "none" else _CALLS_FOR_AN_INT8_EXPERT
+        return matrices * (self._forward_passes(settings) * forward + backward)
+
+    def _forward_passes(self, settings: Settings) -> float:
+        return 1 + layers_run_again(settings) / max(1, self._model.layer_count)
+
     def _attention_flops(self, settings: Settings, has_no_grad_pass: bool) -> float:
         # The backward pass does two and a half times the forward pass's work.
         times, repeats = 3.5 + has_no_grad_pass, layers_run_again(settings) / max(1, self._model.layer_count)
@@ -150,7 +176,9 @@ class TimeModel:
 
     def _weight_traffic(self, settings: Settings) -> float:
         """Return the bytes of weights that a pass reads: forward, backward, and again for each recomputed layer."""
-        return (2 + layers_run_again(settings) / max(1, self._model.layer_count)) * weight_bytes(self._model, settings)
+        forward_passes = self._forward_passes(settings)
+        converting = int8_traffic(self._model, settings, self._target.device, forward_passes)
+        return (forward_passes + 1) * weight_bytes(self._model, settings) + converting
 
     def _with_communication(self, seconds: float, settings: Settings, effort: Effort, rates: Rates) -> float:
         gradients = 4 * self._model.trained_parameters

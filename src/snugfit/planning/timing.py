@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from snugfit.model.attention.dispatch import attend
 from snugfit.model.attention.layout import Layout
-from snugfit.model.attention.strips import StripAttention
 from snugfit.model.devices import Device
+from snugfit.model.int8.matrices import int8_matmul
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.packing import pack_shaped
 
@@ -22,7 +23,7 @@ _WEIGHTS = 8  # A step never finds a weight in the CPU's cache, so the matmuls t
 @cache
 def best_rates(device: Device, dtype: torch.dtype, width: int) -> tuple[float, float]:
     """Time a large matmul and a copy on `device`, and return their FLOPs per second and bytes per second."""
-    tokens, width = (_CPU_TOKENS, min(width, _CPU_WIDTH)) if device.kind == "cpu" else (4096, min(width, 4096))
+    tokens, width = _matmul_size(device, width)
     left = torch.full((tokens, width), 0.01, dtype=dtype, device=device.place)
     right = _values(2 * width, width, dtype, device)
     long = torch.ones(2**21 if device.kind == "cpu" else 2**24, device=device.place)
@@ -47,6 +48,18 @@ def rates_in_16_bits(device: Device, dtype: torch.dtype, width: int) -> tuple[fl
     )
 
 
+@cache
+def int8_rate(device: Device, width: int) -> float:
+    """Time a large int8 matmul on `device`, and return its operations per second."""
+    tokens, width = _matmul_size(device, -(-width // 64) * 64)
+    left, right = (torch.ones(rows, width, dtype=torch.int8, device=device.place) for rows in (tokens, 2 * width))
+    return 4 * tokens * width**2 / _seconds(lambda: int8_matmul(left, right.T), device)
+
+
+def _matmul_size(device: Device, width: int) -> tuple[int, int]:
+    return (_CPU_TOKENS, min(width, _CPU_WIDTH)) if device.kind == "cpu" else (4096, min(width, 4096))
+
+
 def _matmul_rate(device: Device, dtype: torch.dtype, width: int) -> float:
     narrow, wide = _values(_CPU_TOKENS, width, dtype, device), _values(_CPU_TOKENS, 2 * width, dtype, device)
     weights = [_values(2 * width, width, dtype, device) for _ in range(_WEIGHTS)]
@@ -60,12 +73,12 @@ def _matmul_rate(device: Device, dtype: torch.dtype, width: int) -> float:
 
 
 def _attention_rate(device: Device, dtype: torch.dtype, heads: int, length: int) -> float:
-    layout = Layout(pack_shaped([(length, 0)]), device, "strips")
+    layout, layer = Layout(pack_shaped([(length, 0)]), device, Kernels(device, dtype).attention), nn.Module()
     states = _values(length, heads * _HEAD_SIZE, dtype, device).view(length, heads, -1).requires_grad_()
 
     def forward_and_backward() -> None:
         with torch.enable_grad():
-            output = StripAttention.apply(states, states, states, layout, None, None)
+            output = attend(layer, states, states, states, layout, None, 0.0, None)
         torch.autograd.grad(output, states, states.detach())
 
     pairs = length * (length + 1) / 2

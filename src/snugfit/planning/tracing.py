@@ -131,7 +131,7 @@ class Tracer:
         shape = len(pack), len(pack.targets), tuple((branch.shared, branch.own) for branch in pack.branches)
         types, taught = self.precision(settings), sum(len(one.teacher or ()) for one in attempts_in(pack.samples))
         kernels = settings.plain_kernels, settings.compile, settings.keep_attention and learning
-        key = settings.method, kernels, types, shape, taught, learning, recomputed
+        key = settings.method, settings.int8, kernels, types, shape, taught, learning, recomputed
         if key not in self._traces:
             try:
                 self._traces[key] = self._run(settings, pack, learning, recomputed)
@@ -201,7 +201,9 @@ def _trace_largest_parts(counter: OperationCounter, _model: Any, _inputs: Any, o
     def in_turn(parts: list[Part]) -> Iterator[Part]:
         work, *others = map(list, zip(*(part.sizes() for part in parts), strict=True))
         kept = sorted({at for sizes in (work, *others) if any(sizes) for at in _largest_pair(sizes)})
-        with counter.repeating(len(parts) / len(kept), sum(work) / sum(work[at] for at in kept)):
+        # Attention's work is counted from the data, since it depends on the rows' lengths and not on the pack's.
+        times = 0 if options["layout"].attention == "batches" else sum(work) / sum(work[at] for at in kept)
+        with counter.repeating(len(parts) / len(kept), times):
             yield from (parts[at] for at in kept)
 
     def in_sequence(levels: list[slice]) -> Iterator[slice]:

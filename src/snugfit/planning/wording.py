@@ -8,6 +8,13 @@ from snugfit.recipe.units import format_duration, format_size
 _BAR_WIDTH = 60
 _MARKS = {"weights": "█", "gradients": "▓", "optimizer": "▒", "activations": "░", "head": "▞", "runtime": "▪"}
 _MARKS |= {"cache": "▤", "teacher": "▚", "server": "▥"}
+_INT8 = {"all": "base in int8", "backward": "backward pass in int8"}
+_TRIAL = {
+    "all_speedup": "a layer in int8 is {:.2f} times as fast",
+    "backward_speedup": "a layer with its backward pass in int8 is {:.2f} times as fast",
+    "int8_divergence": "int8 moves the predictions by a KL of {:.2g}",
+    "nf4_divergence": "NF4 moves the predictions by a KL of {:.2g}",
+}
 _TEACHERS = {"4bit": "teacher in 4 bits", "streamed": "teacher streamed", "disk": "teacher streamed from disk"}
 
 
@@ -43,6 +50,7 @@ def describe(plan: Plan) -> str:
         "Work": _work(plan),
         "Time": f"{_between(plan.seconds)}, at about {plan.tokens_per_second:,.0f} tokens/s" if plan.fits else None,
         "Measured": plan.measured,
+        "Trial": "; ".join(text.format(plan.trial[name]) for name, text in _TRIAL.items() if name in plan.trial),
         "Cost": _cost(plan) if plan.fits else None,
         "Host": f"{format_size(plan.host_bytes)} of memory; on disk {format_size(disk['download'])} for the model and "
         f"{format_size(disk['checkpoints'] + disk['result'])} for the run{_streamed_on_disk(plan)}",
@@ -83,6 +91,7 @@ def _settings(plan: Plan) -> str:
     parts = [
         settings.tuning_method.title,
         settings.precision,
+        _INT8.get(settings.int8),
         *(one.describe(settings, plan.layers) for one in savings),
     ]
     if settings.count > 1:

@@ -22,6 +22,7 @@ from snugfit.step.learner import VALIDATION_ROWS_AT_ONCE
 from snugfit.step.settings import Settings
 
 _ROWS_TO_LOOK_AT = 1024
+_RUN_AGAIN = ("blocks", "varlen")  # These kinds of attention recompute a pack of several calls in the backward pass.
 FORWARD_SHARE = 0.45  # the time of a forward pass, as a share of a training pass without recomputation
 
 
@@ -177,7 +178,7 @@ class Workload:
             sizes.update(map(len, packs))
             pairs = [_pairs(pack.positions, window) for pack in packs]
             calls = [attention_calls(pack, attention) for pack in packs]
-            again = sum(count for count, made in zip(pairs, calls, strict=True) if made > 1 and attention != "strips")
+            again = sum(count for count, made in zip(pairs, calls, strict=True) if made > 1 and attention in _RUN_AGAIN)
             passes, computed, attended = float(len(packs)), float(sum(map(len, packs))), float(sum(pairs))
             for length, group in pack_groups(packs, settings):
                 if length:  # One more forward pass records the prefix, which all packs but the last then skip.
@@ -245,8 +246,9 @@ def _pairs(positions: NDArray[np.integer], window: int | None) -> int:
 def attention_calls(pack: Pack, attention: Attention) -> int:
     if attention == "varlen":
         return len(groups_of(pack))
-    # Roughly: short branches share a block.
-    return min(len(pack.branches), math.ceil(len(pack) / 128)) if attention == "blocks" else len(pack.branches)
+    if attention == "strips":
+        return len(pack.branches)
+    return min(len(pack.branches), math.ceil(len(pack) / 128))  # Roughly: short branches share a call.
 
 
 def _worst(packs: list[Pack]) -> list[Pack]:

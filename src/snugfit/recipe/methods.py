@@ -1,7 +1,8 @@
 """What a tuning method is, and the table of the values of `tuning.method`."""
 
+import math
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,7 @@ class Method:
     # With an adapter, the base stays frozen and the result is the adapter. Without one, the result is a whole model.
     has_adapter = False
     is_quantized = False  # Whether the base's matrices are loaded in bitsandbytes' 4 bits.
+    stores_int8 = False  # Whether they are kept in int8 alone, as `train.int8=all` does for LoRA.
     usual_rates: tuple[float, float]  # A plan remarks on a learning rate outside this range.
     leaner: str | None = None  # The method to try if this one does not fit in memory.
 
@@ -27,9 +29,13 @@ class Method:
         """
         raise NotImplementedError
 
-    def matrix_bytes(self, elements: int, element_bytes: int, tuning: Any) -> int:
-        """Return the bytes of a weight matrix of `elements`, each of which takes `element_bytes` unless quantized."""
-        return elements * element_bytes
+    def with_int8_base(self) -> "Method":
+        """Return the form that this method takes if both passes multiply by the frozen weights in int8."""
+        return self
+
+    def matrix_bytes(self, shape: Sequence[int], element_bytes: int, tuning: Any) -> int:
+        """Return the bytes of a weight [..., outputs, inputs], whose values take `element_bytes` unless quantized."""
+        return math.prod(shape) * element_bytes
 
     def traffic(self, element_bytes: int) -> float:
         """Return the memory traffic of a matmul, in bytes for each element of the weight.

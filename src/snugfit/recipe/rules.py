@@ -33,6 +33,9 @@ def conflict(recipe: Recipe) -> str | None:
         "train.precision=bf16-pure is for full tuning. With an adapter, use bf16.": (
             train.precision == "bf16-pure" and method.has_adapter
         ),
+        "train.int8 is for frozen weights, and full tuning has none. Leave it out, or use tuning.method=lora.": (
+            train.int8 not in ("auto", "none") and not method.has_adapter
+        ),
         "fit.offload moves what recomputed layers save, and fit.recompute_layers is none. Change one of them.": (
             fit.offload is True and not recomputes
         ),

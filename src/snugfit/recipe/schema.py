@@ -287,6 +287,9 @@ class Train(Section):
     """The optimizer, with betas 0.9 and 0.999 and eps 1e-8."""
     precision: Literal["auto", "bf16", "fp16", "fp32", "bf16-pure"] = "auto"
     """The number type of matmuls; `auto` is the fastest here, and `bf16-pure` is full tuning without fp32 weights."""
+    int8: Literal["auto", "all", "backward", "none"] = "auto"
+    """Which passes multiply by an adapter's frozen base in 8 bits. `auto` takes what is faster and close on this device
+    and model, and is `none` if `train.precision` is set to fp32."""
     shuffle: bool = True
     """Whether each epoch takes the rows in a new seeded order, or in the file's."""
     eval_every: Auto | Count = "auto"
@@ -362,7 +365,10 @@ class Fit(Section):
     """Whether `torch.compile` fuses the norms, RoPE, gates and loss. `auto` does so on a CUDA card, if it can."""
     plain_kernels: Annotated[
         tuple[
-            Literal["attention", "experts", "recurrence", "layers", "packing", "head", "sdpa", "copies", "graphs"], ...
+            Literal[
+                "int8", "attention", "experts", "recurrence", "layers", "packing", "head", "sdpa", "copies", "graphs"
+            ],
+            ...,
         ],
         BeforeValidator(as_names),
     ] = ()

@@ -30,6 +30,7 @@ from snugfit.step.settings import Settings
 # The largest relative error in the loss, or in one weight's gradient, that counts as rounding. docs/checking.md gives
 # the basis.
 TOLERANCES = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "bf16-pure": 0.1}
+INT8_TOLERANCE = 0.3  # This replaces those for a step in int8, whose rounding is coarser.
 # The rows of the test step, each as (first token, length of the shared prompt, length of its own text). The first three
 # share a prompt. With the fourth they fill one pass, which is longer than one tile of the MLP, and the fifth gets a
 # pass to itself.
@@ -76,14 +77,16 @@ class Comparison:
     def reference(self) -> _Outcome:
         return self._step(replace(self._settings, plain_kernels=(SDPA.name,)))
 
-    def gap(self, plain_kernels: tuple[str, ...] = (), compiled: bool = False, keeping: bool = True) -> float:
+    def gap(
+        self, plain_kernels: tuple[str, ...] = (), compiled: bool = False, keeping: bool = True, int8: str = "none"
+    ) -> float:
         """Take one step with the fast kernels, and return how much it differs from the plain path's step.
 
         The result is the largest relative error in the loss, or in any one weight's gradient. The fast kernels named in
         `plain_kernels` are turned off for this step, and `compiled` turns `torch.compile` on. With `keeping`, the step
-        also tests `fit.keep_attention` and `fit.keep_prefix`.
+        also tests `fit.keep_attention` and `fit.keep_prefix`. `int8` is the step's `train.int8`.
         """
-        settings = replace(self._settings, plain_kernels=plain_kernels, compile=compiled, recompute_layers=1)
+        settings = replace(self._settings, plain_kernels=plain_kernels, compile=compiled, recompute_layers=1, int8=int8)
         if not why_plain(self._model.config, plain_kernels):
             settings = replace(settings, micro_batch_tokens=_TOKENS_IN_A_PASS, share_prefixes=True)
             settings = replace(settings, keep_prefix=keeping, keep_attention=keeping and ATTENTION.is_on(plain_kernels))
@@ -99,12 +102,15 @@ class Comparison:
         except Exception:  # For example, bitsandbytes may be installed without its library for this card.
             return False
 
-    def why_untrusted(self, plain_kernels: tuple[str, ...], compiled: bool, keeping: bool) -> str | None:
+    def why_untrusted(
+        self, plain_kernels: tuple[str, ...], compiled: bool, keeping: bool, int8: str = "none"
+    ) -> str | None:
         try:
-            gap = self.gap(plain_kernels, compiled, keeping)
+            gap = self.gap(plain_kernels, compiled, keeping, int8)
         except Exception as error:  # a kernel that is missing or broken may raise anything
             return f"fail with {first_line(error)}"
-        return None if gap <= self.tolerance else f"differ from the plain path by {gap:.0%}"
+        tolerance = self.tolerance if int8 == "none" else INT8_TOLERANCE
+        return None if gap <= tolerance else f"differ from the plain path by {gap:.0%}"
 
     def _step(self, settings: Settings) -> _Outcome:
         learner = load_learner(self._recipe, settings, Ranks(self._device), self._model)

@@ -33,13 +33,15 @@ class Settings:
     teacher_weights: str | None = None  # how a separate teacher model is stored; see `objective.teacher_weights`
     keep_attention: bool = False
     keep_prefix: bool = False
+    int8: str = "none"  # which frozen matmuls run in 8 bits; see `train.int8`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plain_kernels", tuple(self.plain_kernels))  # run.json stores it as a list.
 
     @property
     def tuning_method(self) -> Method:
-        return method_named(self.method)
+        method = method_named(self.method)
+        return method.with_int8_base() if self.int8 == "all" else method
 
     @property
     def sharded(self) -> bool:

@@ -21,11 +21,14 @@ from snugfit.objectives.objective import objective_class
 from snugfit.planning.cards import find_card
 from snugfit.planning.fitting import precision_for
 from snugfit.planning.hardware import hardware_of, present_target
+from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.model_checks import check_with_model
 from snugfit.planning.planner import plan_run
 from snugfit.planning.plans import Plan
 from snugfit.planning.server_model import longest_sequence
+from snugfit.planning.tracing import Tracer
 from snugfit.planning.wording import describe, refusal
+from snugfit.planning.workload import Rows, Workload
 from snugfit.recipe import Recipe
 from snugfit.recipe.methods import and_leaner, method_named
 from snugfit.recipe.optimizers import OPTIMIZERS
@@ -40,6 +43,7 @@ from snugfit.tasks.rewards import RewardFunction
 from snugfit.tasks.tools import Toolbox
 from snugfit.training.active_run import SAMPLERS
 from snugfit.training.resuming import advice_on_missed_fixes
+from snugfit.training.trial import Trial
 
 
 def hardware_here(recipe: Recipe) -> Hardware:
@@ -136,9 +140,14 @@ def _check_against_model(recipe: Recipe, config: PreTrainedConfig, data: Prepare
 
 
 def make_plan(
-    recipe: Recipe, config: PreTrainedConfig, data: Prepared, ranks: Ranks, earlier: Settings | None
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    data: Prepared,
+    ranks: Ranks,
+    earlier: Settings | None,
+    is_new: bool = True,
 ) -> tuple[Plan, Sequence[Sample]]:
-    """Plan the run for this machine.
+    """Plan the run for this machine, with the trial that a run which `is_new` begins with.
 
     Return the plan, and the samples of the step that needs the most memory. If the run does not fit, this raises
     `DoesNotFitError`. `earlier` holds the settings that a resumed run used before.
@@ -152,7 +161,12 @@ def make_plan(
         named = find_card(recipe.hardware.gpu, target.card.shared_gib)
         if named and named.name != target.card.name:
             warn(f"hardware.gpu is {named.name}, but this machine has {target.card.name}, which the plan is for.")
-        plan, workload = plan_run(recipe, config, data, target, earlier)
+        workload = Workload(recipe, Rows.of(data.train), Rows.of(data.validation))
+        tracer = Tracer(MetaModel(config, recipe), target.device)
+        trial = Trial(
+            config, data.train, ranks.device, lambda tried: plan_run(tried, tracer, workload, target, earlier)
+        )
+        plan = trial.earned_plan(recipe, is_new)
         if not plan.fits:
             note(f"{describe(plan)}\n")
             raise DoesNotFitError(refusal(plan), asdict(plan))

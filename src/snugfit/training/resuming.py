@@ -54,7 +54,9 @@ def continued(run: RunFolder, recipe: Recipe, found: dict[str, Any]) -> Recipe |
 
     record, frozen = run.record(), run.recipe_as_trained()
     was = {key: frozen.get(key) for key in LEARNING_KEYS}
-    recipe = recipe.replace({key: was[key] for key in LEARNING_KEYS if recipe.get(key) == "auto"})
+    # A run keeps its choice of int8, but may be given another, since the device that it moves to may have no int8.
+    was["train.int8"] = record["fit"].get("int8", "none")
+    recipe = recipe.replace({key: value for key, value in was.items() if recipe.get(key) == "auto"})
     changes = [_change(key, frozen, recipe) for key in LEARNING_KEYS if _setting(recipe, key) != _setting(frozen, key)]
     if recipe.objective.name != frozen.objective.name:  # Its other keys then differ too, and are not listed.
         changes = [_change("objective.name", frozen, recipe)]
@@ -171,7 +173,7 @@ def resolved(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
     This is the recipe that the run stores in recipe.yaml.
     """
     keys = ["tuning.method", "tuning.alpha", "tuning.expert_rank", "tuning.quantize_experts"]
-    keys += ["train.learning_rate", "train.precision", "train.eval_every"]
+    keys += ["train.learning_rate", "train.precision", "train.int8", "train.eval_every"]
     return recipe.replace(
         {
             key: chosen

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -103,9 +103,9 @@ def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Traine
             note(f"{run.path} has finished already. Raise {keys} to train it further.")
             return _summary(run, recipe, record)
 
-        plan, _ = preflight.make_plan(
-            recipe, config, data, ranks, resuming.earlier_settings(run, recipe, record, ranks.count)
-        )
+        earlier = resuming.earlier_settings(run, recipe, record, ranks.count)
+        plan, _ = preflight.make_plan(recipe, config, data, ranks, earlier, not continued)
+        plan = replace(plan, trial=record.get("plan", {}).get("trial", plan.trial))
         recipe = resuming.resolved(recipe, plan.settings)
         note(f"{describe(plan)}\n")
         learner, cap = load_within_plan(recipe, plan, ranks)

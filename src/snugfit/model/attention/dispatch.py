@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from snugfit.model.attention.batches import BatchedAttention
 from snugfit.model.attention.blocks import BlockAttention, attention_scores
 from snugfit.model.attention.layout import CachedLayout, KeptCalls, Layout
 from snugfit.model.attention.sinks import attend_with_sinks
@@ -55,7 +56,9 @@ def attend(
     kept = _kept_calls(layer, query, layout) if layout.reuse.keeps_attention and not dropout else None
     with torch.autocast(value.device.type, enabled=False):
         inputs = _with_prefix(layer, query, key, value, layout)
-        if way == "strips" and not window:
+        if way == "batches":
+            output = BatchedAttention(layout, scale, window, kept)(*inputs)
+        elif way == "strips" and not window:
             output = StripAttention.apply(*inputs, layout, scale, kept)
         elif way == "varlen" and suits_varlen(value.dtype, value.shape[-1], layout.device.capability):
             output = VarlenAttention(layout, value.dtype, scale, window, kept)(*inputs)

@@ -11,8 +11,9 @@ from snugfit.model.devices import Device
 from snugfit.model.kept_prefix import KeptPrefix
 from snugfit.model.packing import Pack
 
-# Each implementation has a module: `strips` is for a CPU, `varlen` for Ampere and later cards, `blocks` for any device.
-Attention = Literal["strips", "varlen", "blocks"]
+# Each implementation has a module. `batches` is for a CPU with bf16 instructions, `strips` for any other CPU, `varlen`
+# for Ampere and later cards, and `blocks` for any device.
+Attention = Literal["batches", "strips", "varlen", "blocks"]
 
 
 @dataclass(frozen=True)

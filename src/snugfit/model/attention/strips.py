@@ -75,8 +75,7 @@ class StripAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, sums = ctx.saved_tensors
         totals = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
-        is_fast = query.dtype == torch.bfloat16 and ctx.layout.device.cpu_matmuls.bf16_attention_backward
-        dtype = query.dtype if is_fast else torch.promote_types(query.dtype, torch.float32)
+        dtype = torch.promote_types(query.dtype, torch.float32)  # The kernel is slower in 16 bits.
         for strip in ctx.layout.in_turn(ctx.layout.once(strips)):
             own_sums = sums[strip.rows].clone()
             own_sums[: strip.lead] = torch.inf  # This gives the discarded queries a weight of zero on every key.

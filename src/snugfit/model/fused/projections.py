@@ -14,6 +14,9 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from snugfit.model.int8 import matrices as int8
+from snugfit.model.int8.layers import passes_in_int8, stored_in_int8
+from snugfit.model.int8.rounding import rotated
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.library_internals import copy_all
 from snugfit.model.quantizing import LINEAR_TYPES, dequantize
@@ -68,6 +71,13 @@ class AdaptedLinear:
         if merged and self.a is not None and self.b is not None:
             return torch.addmm(weight.to(dtype), self.b, self.a, alpha=self.scale)
         return weight.to(dtype)
+
+    def int8_passes(self, kernels: Kernels) -> str:
+        return passes_in_int8(self.base, "weight", kernels)
+
+    def int8_matrix(self, kernels: Kernels) -> int8.Rounded:
+        """Return the weight in int8. Unless it is stored that way, it is rounded again in every call."""
+        return stored_in_int8(self.base.weight) or int8.rounded_weight(self.matrix(kernels.dtype, False), kernels)
 
     def weights(self) -> tuple[Tensor | None, ...]:
         return self.base.weight if self.base.weight.requires_grad else None, self.base.bias, self.a, self.b
@@ -152,8 +162,8 @@ def project(
     # Merging an adapter into its matrix saves work when there are at least as many tokens as the matrix's shorter side.
     # It is done only in fp32, because in 16 bits the adapter's small values would be rounded away.
     is_tall = isinstance(layers[0], LoraLayer) and len(rows) >= min(layers[0].in_features, layers[0].out_features)
-    merged = is_tall and kernels.dtype == torch.float32 and not dropout
     linears = [AdaptedLinear.of(layer) for layer in layers]
+    merged = is_tall and kernels.dtype == torch.float32 and not dropout and kernels.int8 == "none"
     group = _Group(linears, kernels, make_input, dropout, needs_values, passes_on, merged)
     weights = [weight for linear in group.linears for weight in linear.weights()]
     second = second.flatten(0, -2) if second is not None and second.ndim > 2 else second
@@ -169,30 +179,18 @@ class _Projections(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, group: _Group, x: Tensor, second: Any, *_weights: Tensor | None) -> tuple[Tensor, ...]:
-        kernels, dtype = group.kernels, group.kernels.dtype
         inputs = group.make_input.forward(x, second) if group.make_input else x
         low_rank = dropped = None
         a, bs = group.adapter_matrices()
         if a is not None:
             if group.dropout:
                 dropped = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(group.dropout)
-            low_rank = kernels.matmul(_kept(inputs, dropped), a.T)
+            low_rank = group.kernels.matmul(_kept(inputs, dropped), a.T)
 
-        outputs = []
-        for linear, own, b in zip(group.linears, _columns(low_rank, group), bs, strict=True):
-            if not group.needs_values:
-                outputs.append(inputs.new_empty(len(inputs), linear.outputs))
-                continue
-            bias = None if linear.base.bias is None else linear.base.bias.to(dtype)
-            if b is None or group.merged:
-                outputs.append(kernels.matmul(inputs, linear.matrix(dtype, group.merged).T, bias))
-                continue
-            # The adapter's thin matmul comes first. Coming second, it would have to read the whole output again.
-            if bias is None:
-                output = own.new_empty(len(own), len(b)).addmm_(own, b.T, beta=0, alpha=linear.scale)
-            else:
-                output = torch.addmm(bias, own, b.T, alpha=linear.scale)
-            outputs.append(kernels.add_matmul(output, inputs, linear.matrix(dtype, merged=False).T))
+        if group.needs_values:
+            outputs = _outputs(group, inputs, low_rank, bs)
+        else:
+            outputs = [inputs.new_empty(len(inputs), linear.outputs) for linear in group.linears]
 
         reads_inputs = a is not None or any(linear.base.weight.requires_grad for linear in group.linears)
         ctx.save_for_backward(x if group.make_input or reads_inputs else None, second, low_rank, dropped)
@@ -233,6 +231,32 @@ class _Projections(torch.autograd.Function):
         return None, grad_x, grad_second, *of_weights
 
 
+def _outputs(group: _Group, inputs: Tensor, low_rank: Tensor | None, bs: Sequence[Any]) -> list[Tensor]:
+    kernels, dtype = group.kernels, group.kernels.dtype
+    are_in_int8 = [linear.int8_passes(kernels) == "all" for linear in group.linears]
+    rounded = int8.rounded_inputs(inputs, kernels) if any(are_in_int8) else []
+    outputs = []
+    for linear, is_in_int8, own, b in zip(group.linears, are_in_int8, _columns(low_rank, group), bs, strict=True):
+        bias = None if linear.base.bias is None else linear.base.bias.to(dtype)
+        if is_in_int8:
+            output = int8.output_of(rounded, linear.int8_matrix(kernels), kernels)
+            if bias is not None:
+                output.add_(bias)
+            if b is not None:
+                output.addmm_(own, b.T, alpha=linear.scale)
+        elif b is None or group.merged:
+            output = kernels.matmul(inputs, linear.matrix(dtype, group.merged).T, bias)
+        else:
+            # The adapter's thin matmul comes first. Coming second, it would have to read the whole output again.
+            if bias is None:
+                output = own.new_empty(len(own), len(b)).addmm_(own, b.T, beta=0, alpha=linear.scale)
+            else:
+                output = torch.addmm(bias, own, b.T, alpha=linear.scale)
+            output = kernels.add_matmul(output, inputs, linear.matrix(dtype, merged=False).T)
+        outputs.append(output)
+    return outputs
+
+
 def _weight_gradient(linear: AdaptedLinear, inputs: Tensor, grad: Tensor, kernels: Kernels) -> Tensor | None:
     """Compute the gradient of `linear`'s weight from its `inputs` and the gradient `grad` of its output.
 
@@ -248,14 +272,26 @@ def _weight_gradient(linear: AdaptedLinear, inputs: Tensor, grad: Tensor, kernel
 def _input_gradient(
     group: _Group, grads: Sequence[Tensor], grad_low_rank: Any, a: Tensor | None, dropped: Tensor | None
 ) -> Tensor:
-    kernels, pairs = group.kernels, list(zip(group.linears, grads, strict=True))
-    if group.merged or a is None:
-        first, grad = pairs.pop(0)
-        total = kernels.matmul(grad, first.matrix(kernels.dtype, group.merged))
-    else:
-        total = grad_low_rank @ a if dropped is None else (grad_low_rank @ a).masked_fill_(dropped, 0)
-    for linear, grad in pairs:
-        kernels.add_matmul(total, grad, linear.matrix(kernels.dtype, group.merged))
+    kernels, total, exact = group.kernels, None, []
+    for linear, grad in zip(group.linears, grads, strict=True):
+        if linear.int8_passes(kernels) == "none":
+            exact.append((linear, grad))
+        else:
+            total = int8.add_rotated_gradient(total, grad, linear.int8_matrix(kernels), kernels)
+    if total is not None:
+        total = rotated(total, kernels.device)
+    if a is not None and not group.merged:
+        if total is not None and dropped is None:
+            total.addmm_(grad_low_rank, a)
+        else:
+            through_adapters = grad_low_rank @ a if dropped is None else (grad_low_rank @ a).masked_fill_(dropped, 0)
+            total = through_adapters if total is None else total.add_(through_adapters)
+    for linear, grad in exact:
+        if total is None:
+            total = kernels.matmul(grad, linear.matrix(kernels.dtype, group.merged))
+        else:
+            kernels.add_matmul(total, grad, linear.matrix(kernels.dtype, group.merged))
+    assert total is not None
     return total
 
 

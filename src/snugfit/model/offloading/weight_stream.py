@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from snugfit.errors import InputError
 from snugfit.model.devices import Device
 from snugfit.model.gradient_checkpointing import decoder_layers, wrap_forward
+from snugfit.model.int8.layers import quantized_tensors
 from snugfit.model.offloading.buses import Bus, Wait
 from snugfit.model.offloading.embeddings import stream_embedding, streamable_embeddings
 from snugfit.model.offloading.stores import DiskStore, HostStore, Store, bytes_of
@@ -163,10 +164,11 @@ class WeightStream:
 
 
 def _frozen_matrices(layer: nn.Module) -> Iterator[Tensor]:
-    """Yield the tensors that hold a layer's matrices and their 4-bit scales, without its norms and adapters."""
+    """Yield the tensors that hold a layer's matrices and any scales of theirs, without its norms and adapters."""
     for name, weight in layer.named_parameters():
-        if state := getattr(weight, "quant_state", None):
-            yield from (getattr(weight, "packed", weight), state.absmax)
+        if getattr(weight, "quant_state", None):
+            # A parameter's `data` would be a new tensor, which could not be pointed at a slot.
+            yield from (owner if key == "data" else getattr(owner, key) for owner, key in quantized_tensors(weight))
         elif weight.ndim > 1 and "lora_" not in name and "modules_to_save" not in name:
             yield weight
 

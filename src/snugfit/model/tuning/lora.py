@@ -1,5 +1,7 @@
 """LoRA freezes the model, and trains a low-rank adapter beside each of its linear layers."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from snugfit.recipe.methods import Method
@@ -17,3 +19,19 @@ class Lora(Method):
         from snugfit.model.adapters import new_adapter
 
         return new_adapter(model, tuning)
+
+    def with_int8_base(self) -> Method:
+        return _ON_AN_INT8_BASE
+
+
+class _LoraOnAnInt8Base(Lora):
+    stores_int8 = True
+
+    def matrix_bytes(self, shape: Sequence[int], element_bytes: int, tuning: Tuning) -> int:
+        return math.prod(shape[:-1]) * (shape[-1] + 4)  # Each row has a scale in fp32.
+
+    def traffic(self, element_bytes: int) -> float:
+        return 1
+
+
+_ON_AN_INT8_BASE = _LoraOnAnInt8Base()

@@ -1,8 +1,10 @@
 """QLoRA is LoRA on a base whose matrices are stored in 4 bits, in bitsandbytes' NF4 format."""
 
 import math
+from collections.abc import Sequence
 
 from snugfit.model.tuning.lora import Lora
+from snugfit.recipe.methods import Method
 from snugfit.recipe.schema import Tuning
 
 _VALUES_WITH_ONE_SCALE, _SCALES_WITH_ONE_SCALE = 64, 256
@@ -14,7 +16,11 @@ class Qlora(Lora):
     is_quantized = True
     leaner = None
 
-    def matrix_bytes(self, elements: int, element_bytes: int, tuning: Tuning) -> int:
+    def with_int8_base(self) -> Method:
+        return self  # The 4 bits are converted for each use.
+
+    def matrix_bytes(self, shape: Sequence[int], element_bytes: int, tuning: Tuning) -> int:
+        elements = math.prod(shape)
         scales = math.ceil(elements / _VALUES_WITH_ONE_SCALE)
         values = math.ceil(elements / 2) + 4 * 16  # Each matrix has its own table of the 16 NF4 values.
         if not tuning.double_quant:

@@ -3,6 +3,8 @@
 This leaves out a multimodal model's towers, reads FP8 and MXFP4, and quantizes a MoE's experts as they arrive.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from snugfit.errors import InputError
 from snugfit.extras import require
 from snugfit.model.devices import Device
+from snugfit.model.gradient_checkpointing import decoder_layers
 from snugfit.model.library_internals import modules_kept_in_fp32
 from snugfit.model.quantizing import four_bit_experts, quantizable_experts, quantizable_linears
 from snugfit.model.weights.dequantizing import bnb_statistics, dequantized, stored_format
@@ -48,8 +51,12 @@ def load_in_turn(
     device: Device,
     dtype: torch.dtype | None,
     receiver: Receiver | None = None,
+    reads_layers: bool = True,
 ) -> Any:
-    """Build the model, and load `checkpoint` onto `device` one weight at a time. With no `dtype`, types are kept."""
+    """Build the model, and load `checkpoint` onto `device` one weight at a time. With no `dtype`, types are kept.
+
+    Without `reads_layers`, each matrix of a decoder layer is a placeholder, whose method `read` returns its values.
+    """
     model = empty_model(config, dtype, trust_remote_code=source.trust_remote_code)
     stored, is_bnb = StoredWeights(model, dequantized(checkpoint, config)), stored_format(config) == "bnb4"
     if stored.missing:
@@ -66,12 +73,15 @@ def load_in_turn(
         return weight.whole().to(device.place, weight.dtype)
 
     names = {id(weight): name for name, weight in model.named_parameters()}
+    unread = set() if reads_layers else {names[id(one)] for one in decoder_layers(model).parameters() if one.ndim > 1}
     parts = receiver.parts_of(model) if receiver else []
     part_ending_with = {names[id(list(part.parameters())[-1])]: part for part in parts}
     for name in names.values():
         path, _, attribute = name.rpartition(".")
         module, key = model.get_submodule(path), stored.layout.keys.get(name, [""])[0]
-        if name in experts:
+        if name in unread:
+            setattr(module, attribute, _placeholder(getattr(module, attribute), partial(read, name), device))
+        elif name in experts:
             setattr(module, attribute, four_bit_experts(read(name), module, source.double_quant))
         elif name in linears and (statistics := bnb_statistics(checkpoint, key)):
             model.set_submodule(path, _stored_four_bit_layer(module, checkpoint[key].whole(), statistics, device))
@@ -92,6 +102,13 @@ def load_in_turn(
         receiver.finish()
     model.is_loaded_in_4bit = bool(linears)  # peft chooses its kind of layer by this.
     return model.eval()
+
+
+def _placeholder(meta: Tensor, read: Callable[[], Tensor], device: Device) -> nn.Parameter:
+    no_values = torch.full((), torch.nan, dtype=meta.dtype, device=device.place).expand(meta.shape)
+    placeholder: Any = nn.Parameter(no_values, requires_grad=False)
+    placeholder.read = read
+    return placeholder
 
 
 def _empty_four_bit_layer(linear: Any, double_quant: bool) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from snugfit.model.precision import DTYPES
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.savings.saving import Limits, Saving, SwitchingOff
+from snugfit.recipe.methods import Method
 from snugfit.step.settings import Settings
 
 
@@ -48,7 +49,7 @@ class OffloadingShards(Saving):
 class Gathered:
     """The sizes in bytes of parts of a sharded model, once FSDP has gathered them in full on a device.
 
-    4-bit weights count as they are stored, and the others in the run's precision.
+    Weights in 4 or 8 bits count as they are stored, and the others in the run's precision.
     """
 
     outer: int  # the embeddings, the head and the last norm
@@ -61,10 +62,10 @@ class ShardingModel:
 
     def __init__(self, model: MetaModel) -> None:
         self._model = model
-        self._known: dict[tuple[str, str], Gathered] = {}
+        self._known: dict[tuple[Method, str], Gathered] = {}
 
     def gathered(self, settings: Settings) -> Gathered:
-        key = settings.method, settings.precision
+        key = settings.tuning_method, settings.precision
         if key not in self._known:
             dtype, method, sizes = DTYPES[settings.precision], settings.tuning_method, Counter[int | None]()
             for weight in self._model.weights:

@@ -8,7 +8,7 @@ from snugfit.model.precision import Precision
 from snugfit.planning.hardware import Target
 from snugfit.planning.meta_model import MetaModel
 from snugfit.planning.savings.saving import Limits, Saving
-from snugfit.recipe.methods import method_named
+from snugfit.recipe.methods import Method
 from snugfit.step.settings import Settings
 
 # The assumed rates of copies between host memory and a card, and of reading a solid-state disk.
@@ -75,7 +75,7 @@ class StreamingModel:
     def of(self, settings: Settings) -> Streamed:
         if not settings.stream_layers:
             return Streamed()
-        sizes = self._sizes(settings.method, settings.precision)
+        sizes = self._sizes(settings.tuning_method, Precision.named(settings.precision, settings.method))
         layers = streamed_layers(settings.stream_layers, self._model.layer_count)
         return Streamed(tuple(sizes[layer] for layer in layers), sizes[None])
 
@@ -87,14 +87,13 @@ class StreamingModel:
         reads_disk = settings.stream_from_disk and streamed.total > spare
         return streamed.copied / (_DISK_BYTES_PER_SECOND / settings.count if reads_disk else HOST_BYTES_PER_SECOND)
 
-    def _sizes_by_layer(self, method: str, precision: str) -> dict[int | None, int]:
+    def _sizes_by_layer(self, method: Method, precision: Precision) -> dict[int | None, int]:
         """Map each layer's index to the bytes of its weights that can be streamed.
 
         The key None is for the embeddings.
         """
-        dtype, tuning_method = Precision.named(precision, method).weights, method_named(method)
         sizes = dict.fromkeys([None, *range(self._model.layer_count)], 0)
         for weight in self._model.weights:
             if weight.streamable:
-                sizes[weight.layer] += self._model.stored_bytes(weight, tuning_method, dtype)
+                sizes[weight.layer] += self._model.stored_bytes(weight, method, precision.weights)
         return sizes

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from snugfit.model.devices import Device
 from snugfit.model.fused.projections import AdaptedLinear
+from snugfit.model.int8 import matrices as int8
+from snugfit.model.int8.layers import stored_in_int8
+from snugfit.model.kernel_choice import Kernels
 from snugfit.model.library_internals import onednn_linear
 from snugfit.model.quantizing import dequantize
 
@@ -77,6 +80,7 @@ class Projection:
             for linear in linears
         ]
         self._matrices = [None if hasattr(weight, "quant_state") else weight.T for weight in self._weights]
+        self._in_int8, self._kernels = [stored_in_int8(weight) for weight in self._weights], Kernels(device, dtype)
         self._has_fused_4_bits = device.kind == "cuda"
         uses_mkl = device.kind == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available()
         # oneDNN needs contiguous weights, and GPT-2 stores them transposed.
@@ -100,8 +104,11 @@ class Projection:
         rows, write = x.shape[0], Tensor.add_ if self._adapter else Tensor.copy_
         whole = x.mm(self._adapter[0]).mm(self._adapter[1]) if self._adapter else x.new_empty(rows, sum(self._widths))
         parts = whole.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [whole]
-        for weight, matrix, part in zip(self._weights, self._matrices, parts, strict=True):
-            if matrix is None:
+        rounded = int8.rounded_inputs(x, self._kernels) if any(self._in_int8) else []
+        for weight, matrix, in_int8, part in zip(self._weights, self._matrices, self._in_int8, parts, strict=True):
+            if in_int8:
+                write(part, int8.output_of(rounded, in_int8, self._kernels))
+            elif matrix is None:
                 write(part, self._in_4_bits(x, weight))
             elif rows in self._rows_for_mkl and weight.numel() >= _FEWEST_WEIGHTS:
                 write(part.T, weight @ x.T)

@@ -77,7 +77,8 @@ class ServerProof:
         settings = self._learner.settings
         if gap <= _MOST_GAP[settings.precision]:
             return
-        if not settings.tuning_method.is_quantized or not gap <= _MOST_GAP_OF_QUANTIZING:
+        is_quantized = settings.tuning_method.is_quantized
+        if not (is_quantized or settings.int8 == "all") or not gap <= _MOST_GAP_OF_QUANTIZING:
             raise InputError(
                 f"{url} does not have the weights that are being trained: its log-probabilities differ from the "
                 f"trainer's by {gap:.2g}, and {settings.precision} explains {_MOST_GAP[settings.precision]}. Check "
@@ -86,8 +87,9 @@ class ServerProof:
         if not self.has_other_base:
             self.has_other_base = True
             warn(
-                f"The server does not have the trainer's 4-bit base, so their log-probabilities differ by {gap:.2g}. "
-                "The importance ratio corrects the loss for that. Validation and eval.tasks score the server's model."
+                f"The server does not have the trainer's {4 if is_quantized else 8}-bit base, so their "
+                f"log-probabilities differ by {gap:.2g}. The importance ratio corrects the loss for that. "
+                "Validation and eval.tasks score the server's model."
             )
 
 

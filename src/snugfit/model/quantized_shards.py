@@ -1,6 +1,6 @@
-"""Sharding the 4-bit weights of QLoRA, from the moment that each layer is loaded.
+"""Sharding weights that are stored in 4 or 8 bits, from the moment that each layer is loaded.
 
-FSDP shards ordinary parameters, but a 4-bit weight consists of several tensors. Each layer's 4-bit tensors are
+FSDP shards ordinary parameters, but such a weight consists of several tensors. Each layer's quantized tensors are
 therefore joined into one uint8 parameter. Before the layer runs, FSDP gathers that parameter into a buffer, and the
 tensors are views of this buffer. They stay valid because FSDP frees and refills the same storage.
 """
@@ -14,15 +14,20 @@ from torch import Tensor, distributed, nn
 
 from snugfit.errors import InputError
 from snugfit.model.gradient_checkpointing import decoder_layers
+from snugfit.model.int8.layers import quantized_tensors
 from snugfit.model.quantizing import EXPERT_WEIGHTS, stacked_experts
 from snugfit.model.weights.loading_in_turn import Receiver
 
 _ALIGNMENT = 256  # Kernels expect a tensor to begin at a multiple of this many bytes.
 
 
+def can_shard_quantized() -> bool:
+    return torch.__version__ >= "2.12"  # Until then, FSDP takes only parameters of a floating-point type.
+
+
 @dataclass(frozen=True)
 class _Place:
-    """Says where one tensor lies in the byte buffer that joins all of a layer's 4-bit tensors for sharding.
+    """Says where one tensor lies in the byte buffer that joins all of a layer's quantized tensors for sharding.
 
     The tensor is the attribute `name` of `owner`, and `span` is its range of bytes.
     """
@@ -34,7 +39,7 @@ class _Place:
     dtype: torch.dtype
 
 
-class FourBitShards(Receiver):
+class QuantizedShards(Receiver):
     """Receives each layer as it is loaded and quantized, and keeps only this process's shard of its large weights.
 
     `place` is the device that holds those shards until FSDP takes over, and `dtype` is the type of the model's other
@@ -42,10 +47,10 @@ class FourBitShards(Receiver):
     """
 
     def __init__(self, place: torch.device, dtype: torch.dtype) -> None:
-        if torch.__version__ < "2.12":  # Until then, FSDP takes only parameters of a floating-point type.
+        if not can_shard_quantized():
             raise InputError(
-                f"Sharding QLoRA needs torch 2.12 or newer, and this is {torch.__version__}. "
-                "Upgrade torch, or set fit.sharding=replicate or tuning.method=lora."
+                f"Sharding QLoRA or train.int8=all needs torch 2.12 or newer, and this is {torch.__version__}. "
+                "Upgrade torch, set fit.sharding=replicate, or set tuning.method=lora and train.int8=backward."
             )
         self._place, self._dtype = place, dtype
         self._places: dict[nn.Module, list[_Place]] = {}
@@ -59,8 +64,8 @@ class FourBitShards(Receiver):
         stacks = {getattr(experts, name) for experts in stacked_experts(part).values() for name in EXPERT_WEIGHTS}
         attributes: list[tuple[Any, str]] = []
         for weight in part.parameters():
-            if state := getattr(weight, "quant_state", None):
-                attributes += [(weight, "packed" if weight in stacks else "data"), (state, "absmax")]
+            if getattr(weight, "quant_state", None):
+                attributes += quantized_tensors(weight)
             else:
                 weight.data = weight.data.to(self._dtype)  # FSDP gathers all the others in one type.
                 if weight in stacks:
@@ -85,7 +90,7 @@ class FourBitShards(Receiver):
         self._places[part], self._own_bytes[part] = places, own
 
     def add_parameter(self, layer: nn.Module, device: torch.device) -> None:
-        """Give `layer` one uint8 parameter that joins all its 4-bit tensors, so that FSDP can shard them.
+        """Give `layer` one uint8 parameter that joins all its quantized tensors, so that FSDP can shard them.
 
         Only this process's shard of the parameter is filled in, since FSDP discards the rest.
         """
@@ -95,7 +100,7 @@ class FourBitShards(Receiver):
         layer.joined_bytes = nn.Parameter(joined.flatten(), requires_grad=False)
 
     def point_at_gathered_bytes(self, module: Any) -> None:
-        """Make the 4-bit tensors of `module` views into the uint8 parameter in which they were joined for sharding.
+        """Make the quantized tensors of `module` views into the uint8 parameter in which they were joined.
 
         Call this while FSDP has that parameter gathered in full.
         """

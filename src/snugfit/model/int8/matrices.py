@@ -1,0 +1,125 @@
+"""A frozen weight in rotated int8, and its two matmuls.
+
+One copy serves both passes. Its rows are the layer's outputs, each with a scale. Its columns are the rotated inputs.
+The backward pass sums over the rows, so it multiplies the gradient by their scales first, and rotates its result back.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugfit.model.fast_kernels import INT8
+from snugfit.model.int8.rounding import rotated, rounded, rounded_by_group, rounded_remainder, scaled_sums
+from snugfit.model.kernel_choice import Kernels
+from snugfit.model.triton_matmul import add_matmul, runs_triton_matmuls
+
+# A weight is rounded this many values at a time. A CPU's blocks fit its cache, and a card's need few kernel launches.
+_BLOCK_ON_A_CPU, _BLOCK_ON_A_CARD = 2**20, 2**24
+int8_matmul = torch._int_mm
+_FEWEST_ROWS_ON_A_CARD = 17  # torch refuses fewer.
+
+
+class Groups(Protocol):
+    """Says which rows belong to which expert, for a matmul by a stack of matrices."""
+
+    ends: Tensor
+
+    @property
+    def groups(self) -> list[slice]: ...
+
+    @property
+    def row_owners(self) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A matrix in int8, or a stack of them. Each row stands for its `levels` times its entry in `scales` [..., 1]."""
+
+    levels: Tensor
+    scales: Tensor
+
+
+def rounded_weight(weight: Tensor, kernels: Kernels) -> Rounded:
+    """Rotate and round `weight` [..., outputs, inputs]."""
+    rows, device = weight.detach().flatten(0, -2), kernels.device
+    levels = rows.new_empty(rows.shape, dtype=torch.int8)
+    scales = rows.new_empty(len(rows), 1, dtype=torch.float32)
+    size = max(2, (_BLOCK_ON_A_CARD if device.is_accelerator else _BLOCK_ON_A_CPU) // rows.shape[1])
+    # A trace needs only one block's memory, because the planner adds this work for each pass and not for each token.
+    for start in range(0, len(rows) if device.is_present else 1, size):
+        block = slice(start, start + size)
+        levels[block], scales[block] = kernels.pointwise(rounded)(rotated(rows[block], device), None)
+    return Rounded(levels.view(weight.shape), scales.view(*weight.shape[:-1], 1))
+
+
+def rounded_inputs(inputs: Tensor, kernels: Kernels) -> list[Rounded]:
+    """Rotate and round `inputs` [tokens, inputs], once for all the layers that read them.
+
+    The result's terms add up to the inputs. Unless the run rounds its forward pass, a second term holds what the first
+    has lost, and the product is as smooth a function of the inputs as one in 16 bits.
+    """
+    turned = rotated(inputs, kernels.device)
+    first = Rounded(*kernels.pointwise(rounded)(turned, None))
+    if kernels.int8 == "all":
+        return [first]
+    return [first, Rounded(*kernels.pointwise(rounded_remainder)(turned, first.levels, first.scales))]
+
+
+def output_of(inputs: list[Rounded], weight: Rounded, kernels: Kernels, groups: Groups | None = None) -> Tensor:
+    """Return a layer's output for its `rounded_inputs`."""
+    total = None
+    for term in inputs:
+        total = _add_product(total, term, weight.levels.mT, weight.scales[..., 0], kernels, groups)
+    assert total is not None
+    return total
+
+
+def add_rotated_gradient(
+    total: Tensor | None, grad: Tensor, weight: Rounded, kernels: Kernels, groups: Groups | None = None
+) -> Tensor:
+    """Return the gradient of a layer's rotated inputs, plus `total` if that is given. It may be overwritten.
+
+    `grad` is the gradient of the layer's output.
+    """
+    scales, levels = weight.scales[..., 0], weight.levels
+    if groups:
+        left = Rounded(*kernels.pointwise(rounded_by_group)(grad, scales, groups.row_owners))
+    else:
+        left = Rounded(*kernels.pointwise(rounded)(grad, scales))
+    if kernels.device.is_accelerator:  # A card's int8 matmul needs the dimension that it sums over to be contiguous.
+        levels = levels.new_empty(levels.mT.shape).mT
+        if kernels.device.is_present:  # The planner adds this work for each pass.
+            levels.copy_(weight.levels)
+    return _add_product(total, left, levels, None, kernels, groups)
+
+
+def _add_product(
+    total: Tensor | None, left: Rounded, right: Tensor, scales: Tensor | None, kernels: Kernels, groups: Groups | None
+) -> Tensor:
+    is_fused = INT8.is_on(kernels.plain) and runs_triton_matmuls(kernels.device)
+    if not (is_fused or groups):
+        return kernels.pointwise(scaled_sums)(
+            _sums(left.levels, right, kernels), left.scales, scales, total, kernels.dtype
+        )
+    output = left.scales.new_empty(len(left.levels), right.shape[-1], dtype=kernels.dtype) if total is None else total
+    # The loop below cannot run on the planner's fake tensors. It needs little more memory than the kernel.
+    if is_fused or not kernels.device.is_present:
+        add_matmul(output, left.levels, right, left.scales, scales, groups and groups.ends, total is not None)
+        return output
+    assert groups
+    for expert, rows in enumerate(groups.groups):
+        if rows.stop > rows.start:
+            own_scales, own_total = None if scales is None else scales[expert], None if total is None else total[rows]
+            sums = _sums(left.levels[rows], right[expert], kernels)
+            output[rows] = kernels.pointwise(scaled_sums)(sums, left.scales[rows], own_scales, own_total, kernels.dtype)
+    return output
+
+
+def _sums(left: Tensor, right: Tensor, kernels: Kernels) -> Tensor:
+    missing = _FEWEST_ROWS_ON_A_CARD - len(left) if kernels.device.is_accelerator else 0
+    if missing <= 0:
+        return int8_matmul(left, right)
+    return int8_matmul(functional.pad(left, (0, 0, 0, missing)), right)[: len(left)]
