@@ -8,7 +8,7 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-_SIZES = [{"micro_batch": size} for size in (1, 2, 4)]
+_SIZES = [{"micro_batch": size} for size in (1, 2, 4, 8)]
 _RECOMPUTE = {"micro_batch": 1, "recompute": True}
 
 FASTEST: dict[str, list[Settings]] = {

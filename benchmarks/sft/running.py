@@ -85,6 +85,7 @@ def run_driver(
     given = (text.removeprefix(f"{name}.").split("=", 1) for text in options.peer_set if text.startswith(f"{name}."))
     extra = {key: json.loads(value) for key, value in given}
     job = {key: getattr(options, key) for key in ("model", "rank", "precision", "batch_size")} | job
+    job["precision"] = getattr(options, "peer_precision", None) or job["precision"]
     job["candidates"] = [settings | extra for settings in candidates]
     command = [options.pythons.get(name, sys.executable), "-m", f"benchmarks.peers.{name}", json.dumps(job)]
     variables = {"GOMP_SPINCOUNT": "300000"} | variables  # This is OpenMP's default.

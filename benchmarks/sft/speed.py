@@ -5,7 +5,7 @@ then snugfit and the fastest peer take turns. The plain loop and TRL run in this
 that --peer names. Memory is read from /proc, so this needs Linux.
 
 Speed is the tokens in the rows, divided by the time spent in training steps. Rows are sorted by length within a step,
-and every trainer uses fused AdamW. A short trial picks each peer's fastest micro-batch size from 1, 2 and 4 rows, up to
+and every trainer uses fused AdamW. A short trial picks each peer's fastest micro-batch size from 1, 2, 4 and 8 rows, up to
 --trial-rows. benchmarks/peers/settings.py has their other settings. The first losses agree within 2e-5, except that of
 Axolotl, which averages the mean losses of its micro-batches.
 
@@ -53,6 +53,8 @@ def main() -> None:
         action="store_true",
         help="the peers use gradient checkpointing, and snugfit is limited to the fastest one's peak memory",
     )
+    parser.add_argument("--peer-precision", choices=["fp32", "bf16"], help="if the peers' best is not --precision")
+    parser.add_argument("--also", action="append", default=[], metavar="KEY=VALUE", help="run snugfit with this too")
     options = parse_with_peers(parser)
 
     keys, size = recipe_keys(options, options.data, f"train.steps={options.steps}"), options.batch_size
@@ -96,6 +98,8 @@ def main() -> None:
                 name = "snugfit"
                 result = _run_between_rates(options, keys, operations)
                 runs.setdefault("snugfit", []).append(result)
+                for key in options.also:
+                    runs.setdefault(f"snugfit, {key}", []).append(run_snugfit(options, [*keys, key]))
             except RunError as error:
                 failures[name] = error
                 break

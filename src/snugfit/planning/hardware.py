@@ -23,7 +23,8 @@ _CPU_RUNTIME_GROWTH = 150 * 2**20
 # The rates of a CPU and of an unknown card. Settings are chosen by these fixed rates, not by measured ones, so that the
 # same recipe always gets the same settings.
 _NOMINAL_CPU = Card("cpu", 0, (0, 0), 0, 0.1, 0.1, 20, link=2)
-_NOMINAL_CPU_WITH_BF16 = replace(_NOMINAL_CPU, half_tflops=1.0, fp32_tflops=0.4, bandwidth=80)
+# These rates only rank settings. Much of a pass stays in the cache, so the bandwidth is above that of main memory.
+_NOMINAL_CPU_WITH_BF16 = replace(_NOMINAL_CPU, half_tflops=1.0, fp32_tflops=0.4, bandwidth=160)
 _NOMINAL_CARD = Card("", 0, (8, 0), 108, 100, 25, 800, has_guessed_rates=True)
 
 

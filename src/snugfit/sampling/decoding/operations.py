@@ -19,6 +19,7 @@ from snugfit.model.quantizing import dequantize
 # the left operand. The ranges give the numbers of rows for which that holds.
 _FEWEST_WEIGHTS = 2**16
 _ROWS_FOR_MKL, _ROWS_FOR_SLOW_MKL, _ROWS_FOR_ONEDNN = range(4, 65), range(2, 5), range(5, 129)
+_MOST_ROWS_TO_STACK = 256
 
 
 class DecodingOperations:
@@ -104,10 +105,11 @@ class Projection:
         rows, write = x.shape[0], Tensor.add_ if self._adapter else Tensor.copy_
         whole = x.mm(self._adapter[0]).mm(self._adapter[1]) if self._adapter else x.new_empty(rows, sum(self._widths))
         parts = whole.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [whole]
-        rounded = int8.rounded_inputs(x, self._kernels) if any(self._in_int8) else []
+        rounded = self._rounded(x) if any(self._in_int8) else []
         for weight, matrix, in_int8, part in zip(self._weights, self._matrices, self._in_int8, parts, strict=True):
             if in_int8:
-                write(part, int8.output_of(rounded, in_int8, self._kernels))
+                product = int8.output_of(rounded, in_int8, self._kernels)
+                write(part, product if len(product) == rows else product[:rows].add_(product[rows:]))
             elif matrix is None:
                 write(part, self._in_4_bits(x, weight))
             elif rows in self._rows_for_mkl and weight.numel() >= _FEWEST_WEIGHTS:
@@ -121,6 +123,13 @@ class Projection:
         if self._bias is not None:
             whole.add_(self._bias)
         return parts
+
+    def _rounded(self, x: Tensor) -> list[int8.Rounded]:
+        """Return the two int8 terms of `x`. A few rows' terms are stacked as one, so that a weight is read once."""
+        terms = int8.rounded_inputs(x, self._kernels)
+        if len(x) > _MOST_ROWS_TO_STACK:
+            return terms
+        return [int8.Rounded(torch.cat([term.levels for term in terms]), torch.cat([term.scales for term in terms]))]
 
     def _in_4_bits(self, x: Tensor, weight: Any) -> Tensor:
         if not self._has_fused_4_bits:
