@@ -11,7 +11,7 @@ from tiny import CURRENT_FAMILIES, FAMILIES, save_tiny_model, stock_model
 
 from snugfit import Recipe
 from snugfit.model.devices import find_device
-from snugfit.model.int8 import matrices
+from snugfit.model.int8 import matrices, tiles
 from snugfit.model.int8.layers import stored_in_int8
 from snugfit.model.int8.rounding import rotated, rounded
 from snugfit.model.kernel_choice import Kernels
@@ -90,6 +90,23 @@ def test_a_weight_is_rounded_alike_in_blocks(monkeypatch):
     monkeypatch.setattr(matrices, "_BLOCK_ON_A_CPU", 50 * 128)
     in_blocks = matrices.rounded_weight(weight, ROUNDING)
     assert gap(in_blocks.levels * in_blocks.scales, whole.levels * whole.scales) < 1e-3
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_pointwise_work_in_tiles_gives_the_same_result(objective, model, monkeypatch):
+    learner, (pack,) = (
+        learner_of(model, "all", keys={"objective.name": objective}),
+        make_packs(related_samples(), 4096, share_prefixes=True),
+    )
+
+    def gradient():
+        learner.policy.zero_grad()
+        learner.policy.accumulate(pack, learner.objective.token_loss(pack), 1.0)
+        return gradients(learner.policy.model)
+
+    whole = gradient()
+    monkeypatch.setattr(tiles, "_VALUES_IN_A_TILE", 3000)
+    assert torch.equal(gradient(), whole)
 
 
 @pytest.mark.parametrize("precision", ["fp32", slow("bf16"), slow("fp16")])

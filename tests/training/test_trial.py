@@ -53,7 +53,7 @@ def test_the_choice_and_its_figures_are_stored_and_resuming_is_exact(model, seco
     torch.testing.assert_close(weights(), weights("whole"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("times", "chosen"), [({"all": 0.95}, "backward"), ({"all": 1.2, "backward": 0.95}, "none")])
+@pytest.mark.parametrize(("times", "chosen"), [({"all": 0.98}, "backward"), ({"all": 1.2, "backward": 0.98}, "none")])
 def test_it_steps_back_where_it_is_not_faster(times, chosen, model, seconds, capsys):
     seconds.update(times)
     assert train(model, *AUTO, "train.steps=1").plan["settings"]["int8"] == chosen

@@ -161,6 +161,8 @@ def _with_room_for_reuse(target: Target, settings: Settings, memory: Memory) -> 
     is_suited = target.device.kind == "cpu" and not settings.sharded and settings.recompute_span == 1
     if not is_suited or memory.needed + added > target.available:
         return memory, 0
+    # Freed blocks never fit new tensors exactly. Without some slack, they would be given back in every pass.
+    added += min(memory.parts["activations"] + room, (target.available - memory.needed - added) // 4)
     parts = memory.parts | {"runtime": memory.parts["runtime"] + added}
     return replace(memory, parts=parts, margin=memory.margin + added), memory.needed + added - room
 

@@ -26,6 +26,7 @@ from snugfit.step.closeness import divergence
 from snugfit.step.comparing import Comparison
 from snugfit.step.int8_speed import int8_speedup
 from snugfit.step.settings import Settings
+from snugfit.training.memory_cap import MemoryCap
 
 MOST_DIVERGENCE = 0.01  # in nats for a token. docs/int8.md gives the basis.
 _STEP_BACK = {"all": "backward", "backward": "none"}
@@ -47,7 +48,7 @@ class Trial:
         is_open, plan = recipe.train.int8 == "auto", self.plan_for(recipe)
         if plan.fits and (trusting := self._with_working_kernels(recipe, plan.run_settings())) != recipe:
             recipe, plan = trusting, self.plan_for(trusting)
-        while is_open and plan.fits and (reason := self._why_unearned(recipe, plan.run_settings())):
+        while is_open and plan.fits and (reason := self._why_unearned(recipe, plan)):
             plainer = self.plan_for(recipe.replace({"train.int8": _STEP_BACK[plan.settings["int8"]]}))
             if self._is_needed_to_fit(recipe, plan, plainer):
                 note(f"With train.int8=all {reason}, but it is kept, since the model does not fit in 16 bits.")
@@ -76,18 +77,27 @@ class Trial:
         warn(f"{problem} This run does without them. Please report this, with the table from `snugfit check`.")
         return recipe.replace({"train.int8": "none"})
 
-    def _why_unearned(self, recipe: Recipe, settings: Settings) -> str | None:
+    def _why_unearned(self, recipe: Recipe, plan: Plan) -> str | None:
+        settings = plan.run_settings()
         if settings.int8 == "none":
             return None
+        # The timed layers may not fit within a limit that needs streaming, and copies set such a run's pace.
+        if not settings.stream_layers:
+            speedup = self._measured(f"{settings.int8}_speedup", partial(self._speedup, recipe, plan))
+            if speedup < WORTH_ROUNDING:
+                return f"a layer is only {speedup:.2f} times as fast here"
         if settings.int8 == "all" and not (moved := self._divergence("int8", recipe, settings)) <= MOST_DIVERGENCE:
             return f"the model's predictions move by a KL of {moved:.2g}, which is more than {MOST_DIVERGENCE}"
-        # The timed layers would not fit beside a memory limit that needs streaming, and copies set that run's pace.
-        if settings.stream_layers:
-            return None
-        speedup = self._measured(
-            f"{settings.int8}_speedup", partial(int8_speedup, recipe, self.config, settings, self.device)
-        )
-        return f"a layer is only {speedup:.2f} times as fast here" if speedup < WORTH_ROUNDING else None
+        return None
+
+    def _speedup(self, recipe: Recipe, plan: Plan) -> float:
+        """Time int8 with the limit and the allocator's settings of the run. On a CPU, they change the ratio."""
+        cap = MemoryCap(self.device, plan.available_bytes, plan.context_bytes, plan.headroom_bytes)
+        cap.reuse_freed_memory(below=plan.reuse_below_bytes)
+        try:
+            return int8_speedup(recipe, self.config, plan.run_settings(), self.device)
+        finally:
+            cap.lift()
 
     def _is_needed_to_fit(self, recipe: Recipe, plan: Plan, plainer: Plan) -> bool:
         """Return whether the `plan` with an int8 base beats the `plainer` one, which may not fit in 16 bits."""

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from snugfit.model.fast_kernels import INT8
 from snugfit.model.int8.rounding import rotated, rounded, rounded_by_group, rounded_remainder, scaled_sums
+from snugfit.model.int8.tiles import by_rows
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.triton_matmul import add_matmul, runs_triton_matmuls
 
@@ -62,10 +63,10 @@ def rounded_inputs(inputs: Tensor, kernels: Kernels) -> list[Rounded]:
     has lost, and the product is as smooth a function of the inputs as one in 16 bits.
     """
     turned = rotated(inputs, kernels.device)
-    first = Rounded(*kernels.pointwise(rounded)(turned, None))
+    first = Rounded(*by_rows(rounded, kernels, turned, None))
     if kernels.int8 == "all":
         return [first]
-    return [first, Rounded(*kernels.pointwise(rounded_remainder)(turned, first.levels, first.scales))]
+    return [first, Rounded(*by_rows(rounded_remainder, kernels, turned, first.levels, first.scales))]
 
 
 def output_of(inputs: list[Rounded], weight: Rounded, kernels: Kernels, groups: Groups | None = None) -> Tensor:
@@ -88,7 +89,7 @@ def add_rotated_gradient(
     if groups:
         left = Rounded(*kernels.pointwise(rounded_by_group)(grad, scales, groups.row_owners))
     else:
-        left = Rounded(*kernels.pointwise(rounded)(grad, scales))
+        left = Rounded(*by_rows(rounded, kernels, grad, scales))
     if kernels.device.is_accelerator:  # A card's int8 matmul needs the dimension that it sums over to be contiguous.
         levels = levels.new_empty(levels.mT.shape).mT
         if kernels.device.is_present:  # The planner adds this work for each pass.
@@ -101,9 +102,8 @@ def _add_product(
 ) -> Tensor:
     is_fused = INT8.is_on(kernels.plain) and runs_triton_matmuls(kernels.device)
     if not (is_fused or groups):
-        return kernels.pointwise(scaled_sums)(
-            _sums(left.levels, right, kernels), left.scales, scales, total, kernels.dtype
-        )
+        sums = _sums(left.levels, right, kernels)
+        return by_rows(scaled_sums, kernels, sums, left.scales, scales, total, kernels.dtype)
     output = left.scales.new_empty(len(left.levels), right.shape[-1], dtype=kernels.dtype) if total is None else total
     # The loop below cannot run on the planner's fake tensors. It needs little more memory than the kernel.
     if is_fused or not kernels.device.is_present:
@@ -114,7 +114,7 @@ def _add_product(
         if rows.stop > rows.start:
             own_scales, own_total = None if scales is None else scales[expert], None if total is None else total[rows]
             sums = _sums(left.levels[rows], right[expert], kernels)
-            output[rows] = kernels.pointwise(scaled_sums)(sums, left.scales[rows], own_scales, own_total, kernels.dtype)
+            output[rows] = by_rows(scaled_sums, kernels, sums, left.scales[rows], own_scales, own_total, kernels.dtype)
     return output
 
 
