@@ -29,8 +29,6 @@ FIELDS = ("name", "attr", "id")  # Where a node of Python's syntax tree has its 
 WATCHED_BY = {
     "data/template_probe.py": "data/test_template_compiler.py",
     "exporting/library_internals.py": "exporting/test_library_internals.py",
-    "model/cpu_matmuls.py": "model/test_int8.py",
-    "model/int8/matrices.py": "model/test_int8.py",
     "model/library_internals.py": "model/test_library_internals.py",
     "model/weights/stored_weights.py": "exporting/test_library_internals.py",
     "planning/counting.py": "planning/test_library_internals.py",

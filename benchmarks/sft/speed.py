@@ -5,8 +5,8 @@ then snugfit and the fastest peer take turns. The plain loop and TRL run in this
 that --peer names. Memory is read from /proc, so this needs Linux.
 
 Speed is the tokens in the rows, divided by the time spent in training steps. Rows are sorted by length within a step,
-and every trainer uses fused AdamW. A short trial picks each peer's fastest micro-batch size from 1, 2, 4 and 8 rows, up to
---trial-rows. benchmarks/peers/settings.py has their other settings. The first losses agree within 2e-5, except that of
+and every trainer uses fused AdamW. A short trial picks each peer's fastest micro-batch size, up to --trial-rows.
+benchmarks/peers/settings.py has their other settings. In fp32 the first losses agree within 2e-5, except that of
 Axolotl, which averages the mean losses of its micro-batches.
 
 For the figures in docs/benchmarks.md, the peers were installed beside torch 2.13.0 as follows, and named with --peer

@@ -212,6 +212,18 @@ def test_a_model_larger_than_the_card_generates_the_same_text(deep_model, on_car
     assert texts[0] == texts[1] != []
 
 
+def test_an_adapter_from_an_int8_base_gets_that_base_again_where_16_bits_do_not_fit(on_card):
+    model = save_tiny_model(Path("model").absolute(), intermediate_size=512, initializer_range=0.1)
+    train(model, "train.int8=all", "train.steps=1")
+    given = "generate", "run", "Add.", "--max-new-tokens", "3", "--temperature", "0", "--json"
+    small = "import torch; torch.pretend.mem_get_info = lambda _: (450_000, 450_000)"
+    roomy, short = on_card("t4", *given), on_card("t4", *given, setup=small)
+    assert "kept in int8" in short.text and "streamed" not in short.text and "slower way" not in short.text
+    assert "int_mm" in short.used - roomy.used
+    texts = [re.findall(r'"text": (".*?"),', outcome.text) for outcome in (roomy, short)]
+    assert texts[0] == texts[1] != []
+
+
 NO_WAIT_FOR_THE_LAYER = """
 from snugfit.model.offloading.weight_stream import WeightStream
 WeightStream._use = lambda stream, index, _: stream._fetch(index)

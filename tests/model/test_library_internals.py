@@ -32,6 +32,13 @@ def test_functions_that_act_on_lists_of_tensors():
     assert not torch.cat(tensors).any(), CHANGED
 
 
+def test_the_int8_matmul_gives_exact_sums_for_either_layout():
+    left, right = torch.randint(-127, 128, (2, 64, 64), dtype=torch.int8, generator=torch.Generator().manual_seed(0))
+    left[0] = right[0] = right[:, 0] = 127  # A kernel that adds in 16 bits would saturate here.
+    for matrix in (right, right.T):
+        assert torch.equal(internals.int8_matmul(left, matrix), left.int() @ matrix.int()), CHANGED
+
+
 def test_the_cpus_flash_attention_returns_and_takes_the_logarithm_of_each_sum():
     torch.manual_seed(0)
     query, key, value = inputs = [torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(3)]

@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+from sweeps import slow
 from tiny import SHARED, needs_shared
 
 import snugfit
@@ -22,14 +23,14 @@ def test_a_7b_adapter_on_long_rows_fits_small_and_large_cards():
     cards = {other.gpu: other for other in plan("qwen-coder-7b-lora", rows=1000, compare=True).compare}
     chosen = [cards[name] for name in ("t4", "p100", "rtx3090", "a100-40", "a100-80")]
     assert all(other.fits and other.needed_bytes <= other.available_bytes for other in chosen)
-    kinds = [(other.settings["method"], other.settings["precision"]) for other in chosen]
-    assert kinds == [("qlora", "fp16")] * 2 + [("lora", "bf16")] * 3
+    kinds = [tuple(other.settings[key] for key in ("method", "precision", "int8")) for other in chosen]
+    assert kinds == [("lora", "fp16", "all"), ("qlora", "fp16", "none"), *[("lora", "bf16", "all")] * 3]
     t4, _, rtx3090, a100_40, a100_80 = chosen
-    assert rtx3090.settings["recompute_layers"] > a100_40.settings["recompute_layers"] > 0
+    assert rtx3090.settings["recompute_layers"] > a100_40.settings["recompute_layers"]
     assert a100_80.settings["recompute_layers"] == 0
     assert t4.seconds.expected > rtx3090.seconds.expected > a100_40.seconds.expected
-    # The model card's 7.61B parameters in 16 bits, and an adapter of 40,370,176 in fp32.
-    assert a100_80.breakdown["weights"] == pytest.approx(2 * 7.615e9 + 4 * 40_370_176, rel=1e-3)
+    # The model card has 7.61B parameters, and 6.53B in the layers, which take a byte each. The adapter is in fp32.
+    assert a100_80.breakdown["weights"] == pytest.approx(2 * 7.615e9 - 6.526e9 + 4 * 40_370_176, rel=1e-3)
     assert a100_80.breakdown["gradients"] == 4 * 40_370_176
 
 
@@ -37,6 +38,14 @@ def test_a_7b_adapter_on_long_rows_fits_small_and_large_cards():
 @pytest.mark.slow
 def test_a_t4_has_room_to_spare_or_takes_rows_four_times_as_long(keys):
     assert plan("qwen-coder-7b-lora", keys, rows=100).fits
+
+
+@pytest.mark.parametrize(("size", "card"), [("7B", "t4"), slow("14B", "rtx4090")])
+def test_eight_bits_fit_a_model_that_would_otherwise_need_four(size, card):
+    keys = f"model=Qwen/Qwen2.5-Coder-{size}-Instruct hardware.gpu={card} data.max_length=4096"
+    chosen, without = (plan("qwen-coder-7b-lora", f"{keys} train.int8={int8}", rows=100) for int8 in ("auto", "none"))
+    assert chosen.fits and [chosen.settings[key] for key in ("method", "int8", "stream_layers")] == ["lora", "all", 0]
+    assert without.settings["method"] == "qlora"
 
 
 @pytest.mark.slow

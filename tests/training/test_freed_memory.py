@@ -30,7 +30,8 @@ def test_a_plan_that_fills_its_cap_with_one_layer_reuses_nothing(tiny_model, mon
     keys = f"model={tiny_model} hardware.gpu=cpu data.max_length=1024 train.batch_size=1 fit.recompute_layers=all"
     keys += " model_overrides.intermediate_size=8192"
     roomy = snugfit.plan(snugfit.load_recipe(overrides=keys.split()), rows=1)
-    cap = f"hardware.memory={roomy.needed_bytes - 20 * 2**20}"
+    room = roomy.needed_bytes - roomy.reuse_below_bytes  # This is what two layers need.
+    cap = f"hardware.memory={roomy.peak_bytes + roomy.context_bytes + room - 20 * 2**20}"
     tight = snugfit.plan(snugfit.load_recipe(overrides=[*keys.split(), cap]), rows=1)
     assert roomy.reuse_below_bytes > 0 and tight.reuse_below_bytes == 0
 

@@ -27,7 +27,6 @@ from snugfit.model.precision import DTYPES
 from snugfit.model.quantizing import preload_bitsandbytes
 from snugfit.model.random_models import small_model_like
 from snugfit.model.torch_compile import why_cannot_compile
-from snugfit.planning.int8_model import has_fast_int8
 from snugfit.recipe.objective_records import OBJECTIVES
 from snugfit.runs import ModelSource
 from snugfit.sampling.decoding import trusting
@@ -114,7 +113,7 @@ def _compare(
 def _compare_int8(device: Device, family: str, method: str, int8: str) -> Finding:
     if method == "qlora" and (skipped := _without_bitsandbytes()):
         return skipped
-    if not has_fast_int8(device):
+    if not device.has_fast_int8:
         return Finding("skipped", "this device has no fast int8")
     comparison = Comparison(AutoConfig.for_model(family, **_NO_TOKENS), method, device.fastest_precision, device)
     gap = comparison.gap(compiled=device.kind == "cuda" and not why_cannot_compile(device), int8=int8)

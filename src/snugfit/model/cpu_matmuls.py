@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from snugfit.files import cache_folder, write_json
-from snugfit.model.library_internals import onednn_linear, onednn_multiplies
+from snugfit.model.library_internals import int8_matmul, onednn_linear, onednn_multiplies
 from snugfit.runs.stored_json import json_object_or_empty
 
 _TOKENS, _FEW_TOKENS, _WIDTH, _TURNS = 512, 16, 1024, 9
@@ -89,7 +89,7 @@ def _measure() -> CpuMatmuls:
         matmuls["bf16"] = partial(torch.mm, many.bfloat16(), weight.bfloat16().T)
     # Without these instructions, torch multiplies int8 in a plain loop.
     if torch.cpu.get_capabilities().get("avx512_vnni"):
-        matmuls["int8"] = partial(torch._int_mm, (127 * many).to(torch.int8), (127 * weight).to(torch.int8).T)
+        matmuls["int8"] = partial(int8_matmul, (127 * many).to(torch.int8), (127 * weight).to(torch.int8).T)
     seconds = _least_seconds(matmuls)
     in_fp32 = min(seconds["default"], seconds["onednn"])
     in_bf16, in_int8 = (seconds.get(name, math.inf) for name in ("bf16", "int8"))

@@ -13,7 +13,7 @@ from torch import Tensor
 from snugfit.model.cpu_matmuls import CpuMatmuls, fastest_matmuls
 
 Kind = Literal["cpu", "cuda", "mps"]
-_VOLTA, _AMPERE = (7, 0), (8, 0)
+_VOLTA, _TURING, _AMPERE = (7, 0), (7, 5), (8, 0)
 # torch's name for each kind of device. The tests change an entry to substitute a simulated device.
 _TORCH_NAMES = {"cpu": "cpu", "cuda": "cuda", "mps": "mps"}
 
@@ -56,6 +56,10 @@ class Device:
     @property
     def has_flash_attention(self) -> bool:
         return self.kind == "cuda" and self.capability >= _AMPERE
+
+    @property
+    def has_fast_int8(self) -> bool:
+        return self.capability >= _TURING or self.cpu_matmuls.int8
 
     @property
     def has_triton_matmuls(self) -> bool:

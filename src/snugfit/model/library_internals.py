@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 zero_all, multiply_all = torch._foreach_zero_, torch._foreach_mul_
 norm_of_each, move_all_towards = torch._foreach_norm, torch._foreach_lerp_
 copy_all = torch._foreach_copy_
+int8_matmul = torch._int_mm  # It multiplies two int8 matrices, and returns the exact sums in int32.
 # Unlike `scaled_dot_product_attention`, these return and take the logarithm of each softmax's denominator.
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -204,16 +205,23 @@ def load_for_inference(
 ) -> torch.nn.Module:
     # These modules import peft, which is slow to import and is not needed for reading a config.
     from snugfit.model.adapters import load_adapter
-    from snugfit.model.offloading.inference import stream_if_too_large
+    from snugfit.model.fused.projections import project_one
+    from snugfit.model.int8.layers import Int8Storing, int8_weights
+    from snugfit.model.offloading.inference import make_room
     from snugfit.model.policy import kernels_for, prepare_layers
 
     device = device or find_device()
     dtype = dtype or DTYPES[device.fastest_precision]
     config = load_config(source.base, source.overrides, source.trust_remote_code)
-    stream = stream_if_too_large(config, source, device, dtype)
-    base = load_weights(source, device, dtype, receiver=stream)
+    kernels = kernels_for(config, Kernels(device, dtype))
+    in_int8, stream = make_room(config, source, device, dtype)
+    receiver = Int8Storing(kernels, source.quantized_experts, then=stream) if in_int8 else stream
+    base = load_weights(source, device, dtype, receiver=receiver)
+    if in_int8:  # The model's own linear layers cannot read such weights.
+        for linear, _ in int8_weights(base, with_experts=False):
+            linear.forward = partial(project_one, linear, kernels)
     model = load_adapter(base, source.adapter) if source.adapter else base
-    prepare_layers(base, kernels_for(base.config, Kernels(device, dtype)))
+    prepare_layers(base, kernels)
     if stream:
         stream.follow()
     return model.eval()

@@ -36,7 +36,7 @@ _WORTH_KEEPING_ATTENTION = 1.005
 _COMFORTABLE_SHARE, _WORTH_THE_RISK = 0.95, 1.03
 # Streaming takes much host memory, so streaming more than is needed to fit must be faster by this factor.
 _WORTH_STREAMING = 1.1
-_USUAL_PASS = 4096  # The values of `train.int8` are compared on passes of up to this many tokens.
+_USUAL_PASS = 4096  # in tokens
 
 
 def precision_for(recipe: Recipe, device: Device) -> str:
@@ -309,6 +309,9 @@ class Fitter:
         slow, so sizes that could not be the fastest are skipped.
         """
         settings, budgets = self._least_recomputation(start), self.limits.pass_sizes
+        # On a CPU, a longer pass gains only if weights are streamed. Otherwise its tensors just fall out of the cache.
+        if not (self.target.device.is_accelerator or start.stream_layers):
+            budgets = [size for size in budgets if size <= _USUAL_PASS]
         while settings:
             yield (settings := self._with_store(settings))
             # A larger pass recomputes at least as many layers, so these speeds are upper bounds.

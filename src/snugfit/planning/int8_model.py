@@ -10,20 +10,15 @@ from snugfit.recipe import Recipe
 from snugfit.step.settings import Settings
 
 WORTH_ROUNDING = 1.05  # A choice that rounds more must be faster by this factor.
-_TURING = (7, 5)
 
 
 def int8_choices(recipe: Recipe, model: MetaModel, device: Device) -> list[str]:
     """Return the values of `train.int8` that a plan may choose, the most exact first."""
     if recipe.train.int8 != "auto":
         return [recipe.train.int8]
-    if recipe.train.precision == "fp32" or not recipe.tuning_method.has_adapter or not has_fast_int8(device):
+    if recipe.train.precision == "fp32" or not recipe.tuning_method.has_adapter or not device.has_fast_int8:
         return ["none"]
     return ["none", *(choice for choice in ("backward", "all") if not _why_unsuited(choice, recipe, model))]
-
-
-def has_fast_int8(device: Device) -> bool:
-    return device.capability >= _TURING or device.cpu_matmuls.int8
 
 
 def check_int8(recipe: Recipe, model: MetaModel, device: Device) -> None:
@@ -31,7 +26,7 @@ def check_int8(recipe: Recipe, model: MetaModel, device: Device) -> None:
     if (choice := recipe.train.int8) in ("auto", "none"):
         return
     reason = _why_unsuited(choice, recipe, model)
-    if device.is_accelerator and not has_fast_int8(device):
+    if device.is_accelerator and not device.has_fast_int8:
         reason = f"{device.name} has no int8 matmul"
     if reason:
         raise InputError(f"train.int8={choice} cannot be used, because {reason}. Set train.int8=none.")

@@ -12,8 +12,8 @@ from torch.nn import functional
 from snugfit.model.attention.dispatch import attend
 from snugfit.model.attention.layout import Layout
 from snugfit.model.devices import Device
-from snugfit.model.int8.matrices import int8_matmul
 from snugfit.model.kernel_choice import Kernels
+from snugfit.model.library_internals import int8_matmul
 from snugfit.model.packing import pack_shaped
 
 _CPU_TOKENS, _CPU_WIDTH, _HEAD_SIZE, _RANK = 512, 1024, 64, 16

@@ -32,6 +32,7 @@ class ModelSource:
     trust_remote_code: bool = False
     run: RunFolder | None = None
     quantized_experts: bool = True  # whether QLoRA also stores the experts of a MoE in 4 bits
+    trained_on_int8: bool = False  # whether the adapter was trained on the base in 8 bits
 
     @property
     def checkpoint(self) -> str | None:
@@ -230,4 +231,5 @@ def _source_of_run(run: RunFolder, weights: Path | None = None) -> ModelSource:
         return ModelSource(str(result), str(result), run=run)
     quantized, double_quant = recipe.tuning_method.is_quantized, recipe.tuning.double_quant
     source = ModelSource(base_of(run), str(result), result, quantized, double_quant, recipe.model_overrides, run=run)
-    return replace(source, quantized_experts=recipe.tuning.quantize_experts is not False)
+    on_int8 = recipe.train.int8 == "all" and not quantized
+    return replace(source, quantized_experts=recipe.tuning.quantize_experts is not False, trained_on_int8=on_int8)

@@ -15,11 +15,11 @@ from snugfit.model.fast_kernels import INT8
 from snugfit.model.int8.rounding import rotated, rounded, rounded_by_group, rounded_remainder, scaled_sums
 from snugfit.model.int8.tiles import by_rows
 from snugfit.model.kernel_choice import Kernels
+from snugfit.model.library_internals import int8_matmul
 from snugfit.model.triton_matmul import add_matmul, runs_triton_matmuls
 
 # A weight is rounded this many values at a time. A CPU's blocks fit its cache, and a card's need few kernel launches.
 _BLOCK_ON_A_CPU, _BLOCK_ON_A_CARD = 2**20, 2**24
-int8_matmul = torch._int_mm
 _FEWEST_ROWS_ON_A_CARD = 17  # torch refuses fewer.
 
 

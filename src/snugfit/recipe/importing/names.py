@@ -157,7 +157,7 @@ NOT_NEEDED = {
 # just that. Any other value is reported as unsupported.
 FIXED: dict[str, tuple[str, tuple[object, ...]]] = {
     "trust_remote_code": ("an import never lets a model's code run; pass trust_remote_code=true yourself", (False,)),
-    "load_in_8bit use_8bit": ("the base model is kept in 16 bits, or in 4 with tuning.method=qlora", (False,)),
+    "load_in_8bit use_8bit": ("train.int8=all keeps the base in 8 bits, and tuning.method=qlora in 4", (False,)),
     "quantization.enabled": ("the finished model is not quantized; see `snugfit export`", (False,)),
     "bnb_4bit_quant_type quantization_type": ("4-bit weights are NF4", ("nf4",)),
     "quantization_method": ("4-bit weights come from bitsandbytes", ("bnb", "bitsandbytes")),

@@ -58,7 +58,7 @@ def method(config: ForeignConfig) -> None:
             config.set("tuning.double_quant", config.get("double_quant"), "double_quant")
     else:
         config.set("tuning.method", "lora", "method")
-        config.judge("unsupported", "the base model is kept in 16 bits, or in 4 with tuning.method=qlora", "bits")
+        config.judge("unsupported", "train.int8=all keeps the base in 8 bits, and tuning.method=qlora in 4", "bits")
         config.judge("not needed", "the base model is not quantized", "double_quant")
     _adapter(config)
 
