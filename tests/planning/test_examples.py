@@ -49,9 +49,9 @@ def test_eight_bits_fit_a_model_that_would_otherwise_need_four(size, card):
 
 
 @pytest.mark.slow
-def test_the_32b_model_fits_an_a100_40_in_4_bits():
+def test_the_32b_model_fits_an_a100_40_in_8_bits():
     made = plan("qwen-coder-7b-lora", "model=Qwen/Qwen2.5-Coder-32B-Instruct hardware.gpu=a100-40", rows=1000)
-    assert made.fits and made.settings["method"] == "qlora"
+    assert made.fits and (made.settings["method"], made.settings["int8"]) == ("lora", "all")
 
 
 def test_full_tuning_of_7b_is_sharded_over_four_cards():

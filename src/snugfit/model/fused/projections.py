@@ -238,21 +238,23 @@ def _outputs(group: _Group, inputs: Tensor, low_rank: Tensor | None, bs: Sequenc
     outputs = []
     for linear, is_in_int8, own, b in zip(group.linears, are_in_int8, _columns(low_rank, group), bs, strict=True):
         bias = None if linear.base.bias is None else linear.base.bias.to(dtype)
+        # The adapter's thin matmul comes first. Coming second, it would have to read the whole output again, and in 16
+        # bits its small values would vanish when they are added to rounded ones.
+        if b is None or group.merged:
+            start = None
+        elif bias is None:
+            start = own.new_empty(len(own), len(b)).addmm_(own, b.T, beta=0, alpha=linear.scale)
+        else:
+            start, bias = torch.addmm(bias, own, b.T, alpha=linear.scale), None
         if is_in_int8:
-            output = int8.output_of(rounded, linear.int8_matrix(kernels), kernels)
+            output = int8.output_of(rounded, linear.int8_matrix(kernels), kernels, total=start)
             if bias is not None:
                 output.add_(bias)
-            if b is not None:
-                output.addmm_(own, b.T, alpha=linear.scale)
-        elif b is None or group.merged:
+        elif start is None:
             output = kernels.matmul(inputs, linear.matrix(dtype, group.merged).T, bias)
         else:
-            # The adapter's thin matmul comes first. Coming second, it would have to read the whole output again.
-            if bias is None:
-                output = own.new_empty(len(own), len(b)).addmm_(own, b.T, beta=0, alpha=linear.scale)
-            else:
-                output = torch.addmm(bias, own, b.T, alpha=linear.scale)
-            output = kernels.add_matmul(output, inputs, linear.matrix(dtype, merged=False).T)
+            output = kernels.add_matmul(start, inputs, linear.matrix(dtype, merged=False).T)
+        del start
         outputs.append(output)
     return outputs
 

@@ -69,10 +69,11 @@ def rounded_inputs(inputs: Tensor, kernels: Kernels) -> list[Rounded]:
     return [first, Rounded(*by_rows(rounded_remainder, kernels, turned, first.levels, first.scales))]
 
 
-def output_of(inputs: list[Rounded], weight: Rounded, kernels: Kernels, groups: Groups | None = None) -> Tensor:
-    """Return a layer's output for its `rounded_inputs`."""
-    total = None
-    for term in inputs:
+def output_of(
+    inputs: list[Rounded], weight: Rounded, kernels: Kernels, groups: Groups | None = None, total: Tensor | None = None
+) -> Tensor:
+    """Return a layer's output for its `rounded_inputs`, plus `total` if that is given. It may be overwritten."""
+    for term in reversed(inputs):  # A small term would vanish if it were added to a large one that has been rounded.
         total = _add_product(total, term, weight.levels.mT, weight.scales[..., 0], kernels, groups)
     assert total is not None
     return total
