@@ -148,6 +148,18 @@ def test_all_keeps_one_int8_copy_of_the_layers_and_no_other(family, tmp_path):
         assert weight.untyped_storage().nbytes() == 4 and weight.packed.nbytes == weight.numel()
 
 
+def test_an_adapters_small_output_is_not_rounded_away_in_bf16(model):
+    layer = learner_of(model, "all", precision="bf16").policy.layers[0].self_attn.o_proj
+    inputs = torch.randn(2000, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    with torch.no_grad():
+        b *= 0.005  # The adapter's output is now about a tenth of the distance between two bf16 outputs.
+        expected, tuned = inputs.float() @ (b @ a).T * layer.scaling["default"], layer(inputs).float()
+        b.zero_()
+        found = tuned - layer(inputs).float()
+    assert (found * expected).sum() / expected.square().sum() == pytest.approx(1, abs=0.1)
+
+
 def test_projections_that_share_an_input_round_it_once(model, matmuls):
     learner, (pack,) = learner_of(model, "all"), make_packs(related_samples(), 4096, share_prefixes=True)
     learner.policy.measure(pack, lambda head: head.features)

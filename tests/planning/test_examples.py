@@ -81,7 +81,9 @@ def test_full_self_distillation_of_7b_is_sharded_over_four_cards_and_gathered_to
 def test_auto_quantizes_a_model_rather_than_fetch_it_for_every_sampled_token():
     keys = "data.max_length=512 objective.max_new_tokens=128 hardware.gpu=t4 hardware.count=2 train.batch_size=2"
     keys += " fit.stream_layers=none"
-    auto, lora = (plan("sdft-kernelbook", f"{keys} tuning.method={method}", rows=8) for method in ("auto", "lora"))
+    ways = ["", "train.int8=none", "train.int8=none tuning.method=lora"]
+    in_8_bits, auto, lora = (plan("sdft-kernelbook", f"{keys} tuning.method=auto {way}", rows=8) for way in ways)
+    assert [in_8_bits.settings[key] for key in ("method", "int8", "sharding")] == ["lora", "all", "replicate"]
     assert (auto.fits, auto.settings["method"], auto.settings["sharding"]) == (True, "qlora", "replicate")
     assert (lora.fits, lora.settings["sharding"], lora.settings["gather_to_sample"]) == (True, "shard", False)
     assert lora.tokens_per_second < auto.tokens_per_second / 3 and "for each token" in " ".join(lora.advice)

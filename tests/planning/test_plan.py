@@ -81,8 +81,8 @@ def test_a_plan_says_when_the_recipe_overrules_the_size_given(tiny, capsys):
     ("keys", "expected"),
     [
         (
-            "tuning.method=lora hardware.gpu=t4 fit.stream_layers=none",
-            ["fit.stream_layers", "tuning.method", "hardware.gpu", "hardware.count"],
+            "tuning.method=lora train.int8=none hardware.gpu=t4 fit.stream_layers=none",
+            ["fit.stream_layers", "train.int8", "tuning.method", "hardware.gpu", "hardware.count"],
         ),
         (
             "tuning.rank=256 hardware.gpu=t4 hardware.memory=14GiB fit.stream_layers=none",

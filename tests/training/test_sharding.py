@@ -249,7 +249,7 @@ def test_a_run_that_no_settings_help_is_saved_by_both_processes(model, on_two):
     assert Path(f"run/checkpoints/step-{len(steps())}").is_dir()
 
 
-def test_a_run_that_cannot_retry_goes_on_with_leaner_settings_when_the_command_is_repeated(model, on_two):
+def test_a_run_that_cannot_retry_goes_on_with_leaner_settings_when_the_command_is_repeated(model, unplanned):
     keys = keys_of("sft", "tuning.method=full")
     train(model, *keys, output="alone")
     older_torch = "from torch.distributed.fsdp import FSDPModule\ndel FSDPModule.reset_iter_state\n"
