@@ -155,9 +155,10 @@ def test_an_int8_base_is_sampled_with_graphs_and_the_trainer_agrees(card, on_car
 
 def test_int8_does_without_triton_where_that_is_wrong(on_card):
     model = save_tiny_model(Path("model").absolute(), "qwen3", **WIDE)
-    outcome = on_card("rtx3090", *words("rtx3090", model, "train.int8=all"), setup=WRONG_TRITON, planned=True)
+    given = words("rtx3090", model, f"objective.name=grpo {REWARDED} train.int8=all", rows=PROMPTS)
+    outcome = on_card("rtx3090", *given, setup=WRONG_TRITON, planned=True)
     assert outcome.code == 0 and "int_mm" in outcome.used and record()["fit"]["plain_kernels"] == ["int8"]
-    assert_learns_as_a_cpu(model, "train.int8=none")
+    assert "slower way" not in outcome.text and all(step["rollout_probs_diff_mean"] < 2e-4 for step in steps())
 
 
 @pytest.mark.parametrize(("fault", "plain"), [(WRONG_TRITON, ["experts"]), (TRITON_CANNOT_LAUNCH, [])], ids=[0, 1])

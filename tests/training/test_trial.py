@@ -78,6 +78,37 @@ def test_eight_bits_that_fit_are_kept_over_four_that_do_more_damage(model, secon
     assert "but it is kept" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("obstacle", ["no bitsandbytes", "no memory"])
+def test_eight_bits_that_fit_are_kept_if_four_cannot_be_measured(obstacle, model, seconds, monkeypatch):
+    def fail(name, *_):
+        raise MemoryError if obstacle == "no memory" else AssertionError(name)
+
+    seconds["all"], fits, measure = 1.5, Fitter.fits, trial.divergence
+    monkeypatch.setattr(
+        Fitter, "fits", lambda self, one: (one.int8 == "all" or one.method == "qlora") and fits(self, one)
+    )
+    monkeypatch.setattr(trial, "divergence", lambda name, *others: (measure if name == "int8" else fail)(name, *others))
+    monkeypatch.setattr(trial, "find_spec", lambda _: obstacle != "no bitsandbytes")
+    plan = train(model, *AUTO, "train.steps=1").plan
+    assert (plan["settings"]["method"], plan["settings"]["int8"]) == ("lora", "all")
+
+
+def test_it_steps_back_to_16_bits_where_only_they_fit_without_quantizing(model, seconds, monkeypatch):
+    seconds["all"], fits = 1.5, Fitter.fits
+    monkeypatch.setattr(
+        Fitter, "fits", lambda self, one: (one.method, one.int8) != ("lora", "backward") and fits(self, one)
+    )
+    plan = train(model, *AUTO, "train.steps=1").plan
+    assert (plan["settings"]["method"], plan["settings"]["int8"]) == ("lora", "none")
+
+
+def test_a_run_that_moves_to_a_cpu_without_fast_int8_goes_on_without_it(model, seconds, monkeypatch, capsys):
+    assert train(model, *AUTO, "train.steps=1").plan["settings"]["int8"] == "all"
+    monkeypatch.setattr(devices, "fastest_matmuls", CpuMatmuls)
+    assert train(model, *AUTO).plan["settings"]["int8"] == "none" and len(losses()) == 2
+    assert "so the run goes on with train.int8=none" in capsys.readouterr().err
+
+
 def test_wrong_kernels_are_not_used(model, seconds, monkeypatch, capsys):
     monkeypatch.setattr(matrices, "int8_matmul", lambda left, right: torch._int_mm(left, right).clamp(max=2**13))
     assert train(model, *AUTO, "train.steps=1").plan["settings"]["int8"] == "none"

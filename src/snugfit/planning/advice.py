@@ -73,6 +73,8 @@ def _on_the_card(fitter: Fitter, settings: Settings) -> Iterator[str]:
     device = target.device
     if settings.precision.startswith("bf16") and not device.has_bf16:
         yield f"bf16 is emulated on {card.name}, and much slower there than train.precision={device.fastest_precision}."
+    if settings.int8 != "none" and not device.has_fast_int8:
+        yield f"This CPU has no fast int8, so train.int8={settings.int8} is much slower here than train.int8=none."
     if device.kind == "cuda" and device.is_present:
         built = [
             divmod(int(name.split("_")[1].rstrip("af")), 10) for name in device.backend.get_arch_list() if "_" in name

@@ -124,4 +124,5 @@ def _mean_divergence(policy: Policy, exact: Tensor, other: Tensor) -> float:
     for chunks in zip(exact.split(_LOGITS_AT_ONCE), other.split(_LOGITS_AT_ONCE), strict=True):
         first, second = (policy.logits(chunk).log_softmax(-1, dtype=torch.float32) for chunk in chunks)
         total += (first.exp() * (first - second)).sum()
-    return total.item() / max(1, len(exact))
+    # A variant whose logits are not finite is infinitely far.
+    return total.nan_to_num(torch.inf, torch.inf).item() / max(1, len(exact))

@@ -8,6 +8,7 @@ from snugfit.console import note, warn
 from snugfit.errors import InputError
 from snugfit.files.hub import hub_id
 from snugfit.files.python_functions import shown_name
+from snugfit.model.devices import Device
 from snugfit.recipe import Recipe
 from snugfit.recipe.objective_records import SERVER_KEYS
 from snugfit.recipe.resolving import FUNCTION_KEYS
@@ -78,6 +79,14 @@ def continued(run: RunFolder, recipe: Recipe, found: dict[str, Any]) -> Recipe |
     for name in edited:
         note(f"The code of {name} has changed since the run ended with an error. The run goes on with the new code.")
     return recipe
+
+
+def on_this_device(resumed: Recipe, given: Recipe, device: Device) -> Recipe:
+    """Return the `resumed` recipe, without its int8 if the `given` one leaves that open and this device has none."""
+    if given.train.int8 != "auto" or resumed.train.int8 == "none" or device.has_fast_int8:
+        return resumed
+    note(f"{device.name} has no fast int8, so the run goes on with train.int8=none.")
+    return resumed.replace({"train.int8": "none"})
 
 
 def _changed_weights(stored: dict[str, Any], found: dict[str, Any], frozen: Recipe, recipe: Recipe) -> list[str]:

@@ -93,7 +93,7 @@ def _train_here(recipe: Recipe, dry_run: bool, on_step: OnStep | None) -> Traine
             return found, continued, run.record() if continued else {}
 
         fingerprints, continued, record = ranks.on_leader(claim)
-        recipe = continued or recipe
+        recipe = resuming.on_this_device(continued, recipe, ranks.device) if continued else recipe
         steps = Batches(data.train.lengths, recipe).steps
         if not ranks.on_leader(partial(resuming.has_more_to_do, run, recipe, record, steps)):
             resuming.warn_of_missing_metrics(run, record["step"])
@@ -139,6 +139,7 @@ def load_within_plan(
     """Cap the device's memory at what the plan allows, and load the model, objective and optimizer as planned."""
     cap = MemoryCap(ranks.device, plan.available_bytes, plan.context_bytes, plan.headroom_bytes)
     cap.reuse_freed_memory(below=0)
+    cap.reset_peak()  # The trial before the run has a peak of its own.
     try:
         learner = load_learner(recipe, plan.run_settings(), ranks, made_up)
     except BaseException as error:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 
 from transformers import PreTrainedConfig
 
@@ -29,7 +30,6 @@ from snugfit.step.settings import Settings
 from snugfit.training.memory_cap import MemoryCap
 
 MOST_DIVERGENCE = 0.01  # in nats for a token. docs/int8.md gives the basis.
-_STEP_BACK = {"all": "backward", "backward": "none"}
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Trial:
         if plan.fits and (trusting := self._with_working_kernels(recipe, plan.run_settings())) != recipe:
             recipe, plan = trusting, self.plan_for(trusting)
         while is_open and plan.fits and (reason := self._why_unearned(recipe, plan)):
-            plainer = self.plan_for(recipe.replace({"train.int8": _STEP_BACK[plan.settings["int8"]]}))
+            plainer = self._plainer_plan(recipe, plan)
             if self._is_needed_to_fit(recipe, plan, plainer):
                 note(f"With train.int8=all {reason}, but it is kept, since the model does not fit in 16 bits.")
                 break
@@ -59,6 +59,15 @@ class Trial:
             self._divergence("nf4", recipe, plan.run_settings())
         # JSON has no NaN.
         return replace(plan, trial={name: value for name, value in self.figures.items() if math.isfinite(value)})
+
+    def _plainer_plan(self, recipe: Recipe, plan: Plan) -> Plan:
+        """Return the plan with the next less int8. `backward` needs more memory than `none`, so it may be skipped."""
+        if plan.settings["int8"] == "all":
+            plainer = self.plan_for(recipe.replace({"train.int8": "backward"}))
+            is_alike = plainer.fits and plainer.settings["method"] == plan.settings["method"]
+            if is_alike and plainer.settings["stream_layers"] <= plan.settings["stream_layers"]:
+                return plainer
+        return self.plan_for(recipe.replace({"train.int8": "none"}))
 
     def _with_working_kernels(self, recipe: Recipe, settings: Settings) -> Recipe:
         """Compare a step in int8 with the plain path's, and return the recipe without whatever makes it wrong."""
@@ -86,7 +95,10 @@ class Trial:
             speedup = self._measured(f"{settings.int8}_speedup", partial(self._speedup, recipe, plan))
             if speedup < WORTH_ROUNDING:
                 return f"a layer is only {speedup:.2f} times as fast here"
-        if settings.int8 == "all" and not (moved := self._divergence("int8", recipe, settings)) <= MOST_DIVERGENCE:
+        moved = self._divergence("int8", recipe, settings) if settings.int8 == "all" else 0
+        if math.isnan(moved):
+            return "the change in the model's predictions could not be measured"
+        if moved > MOST_DIVERGENCE:
             return f"the model's predictions move by a KL of {moved:.2g}, which is more than {MOST_DIVERGENCE}"
         return None
 
@@ -104,15 +116,17 @@ class Trial:
         settings, other = plan.run_settings(), plainer.run_settings()
         if not settings.tuning_method.stores_int8:
             return False
+        # A figure that could not be measured is NaN, and does not count against int8.
         in_int8 = self._divergence("int8", recipe, settings)
         if plainer.fits and other.tuning_method.is_quantized:
-            return in_int8 <= self._divergence("nf4", recipe, other)
-        return in_int8 <= MOST_DIVERGENCE and (not plainer.fits or other.stream_layers > settings.stream_layers)
+            return not in_int8 > self._divergence("nf4", recipe, other)
+        return not in_int8 > MOST_DIVERGENCE and (not plainer.fits or other.stream_layers > settings.stream_layers)
 
     def _divergence(self, name: str, recipe: Recipe, settings: Settings) -> float:
         """Return the KL from the exact model to its variant in "int8" or "nf4", or NaN if that cannot be measured."""
         is_on_the_fast_path = family_of(self.config).packs and not why_plain(self.config, settings.plain_kernels)
-        if not is_on_the_fast_path or (name == "nf4" and stored_format(self.config) == "bnb4"):
+        can_quantize = stored_format(self.config) != "bnb4" and find_spec("bitsandbytes")
+        if not is_on_the_fast_path or (name == "nf4" and not can_quantize):
             return math.nan
         return self._measured(f"{name}_divergence", partial(divergence, name, recipe, settings, self.rows, self.device))
 

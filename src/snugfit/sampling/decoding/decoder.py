@@ -55,7 +55,7 @@ class Decoder:
         model, self._device = _sharing_weights(core), device
         dtype = weights_type(core)
         kernels = kernels_for(
-            core.config, Kernels(device, dtype, plain, forward_only=DecodingOperations(dtype, device))
+            core.config, Kernels(device, dtype, plain, forward_only=DecodingOperations(dtype, device, plain))
         )
         prepare_for_packs(model, kernels)
         prepare_layers(model, kernels)

@@ -28,15 +28,15 @@ class DecodingOperations:
     Each prepares its weights when it first sees them, so they must not change afterwards.
     """
 
-    def __init__(self, dtype: torch.dtype, device: Device) -> None:
-        self._dtype, self._device = dtype, device
+    def __init__(self, dtype: torch.dtype, device: Device, plain: tuple[str, ...] = ()) -> None:
+        self._dtype, self._device, self._plain = dtype, device, plain
         self._projections: dict[tuple[Any, ...], Projection] = {}
         self._gains: dict[int, tuple[Tensor, Tensor]] = {}
         self._tables: tuple[Tensor, ...] = ()
 
     def project(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
         if (key := tuple(layers)) not in self._projections:
-            self._projections[key] = Projection(layers, self._dtype, self._device)
+            self._projections[key] = Projection(layers, self._dtype, self._device, self._plain)
         x = x if x.dtype == self._dtype else x.to(self._dtype)
         if x.ndim == 2:
             return self._projections[key](x)
@@ -73,7 +73,7 @@ class Projection:
     It holds the adapters' values as they were when it was made, so it must be made again after they change.
     """
 
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, device: Device) -> None:
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, device: Device, plain: tuple[str, ...] = ()) -> None:
         linears = [AdaptedLinear.of(layer) for layer in layers]
         self._widths = [linear.outputs for linear in linears]
         self._weights = [
@@ -81,7 +81,8 @@ class Projection:
             for linear in linears
         ]
         self._matrices = [None if hasattr(weight, "quant_state") else weight.T for weight in self._weights]
-        self._in_int8, self._kernels = [stored_in_int8(weight) for weight in self._weights], Kernels(device, dtype)
+        self._in_int8 = [stored_in_int8(weight) for weight in self._weights]
+        self._kernels = Kernels(device, dtype, plain)
         self._has_fused_4_bits = device.kind == "cuda"
         uses_mkl = device.kind == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available()
         # oneDNN needs contiguous weights, and GPT-2 stores them transposed.
