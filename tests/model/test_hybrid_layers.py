@@ -71,7 +71,8 @@ def test_partial_rope_is_that_of_transformers(rotated_size, dtype, tolerance):
     x, angles = random_tensors(dtype, (7, 3, 16), (7, 1, rotated_size // 2))
     cos, sin = angles.detach().cos(), angles.detach().sin()
     theirs, _ = stock.apply_rotary_pos_emb(x, x, cos[:, 0].repeat(1, 2), sin[:, 0].repeat(1, 2))
-    assert_same_with_gradients(hybrid_layers._PartialRope.apply(x, cos, sin, kernels(dtype)), theirs, [x], tolerance)
+    ours = hybrid_layers.Rope.apply(x, cos, sin, kernels(dtype).pointwise(hybrid_layers.partly_rotated))
+    assert_same_with_gradients(ours, theirs, [x], tolerance)
 
 
 @pytest.mark.parametrize("plain_kernels", [(), ("layers",)], ids=["fused", "plain"])

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from snugfit.model.attention.dispatch import attend
 from snugfit.model.attention.layout import CachedLayout, Layout
-from snugfit.model.fused.layers import rms_norm, rms_norm_backward, rotated
+from snugfit.model.fused.layers import Rope, rms_norm, rms_norm_backward, rotated
 from snugfit.model.fused.projections import can_fuse, project
 from snugfit.model.kernel_choice import Kernels
 
@@ -86,24 +86,11 @@ class GatedAttention:
             return [torch.cat([start, x[..., size:]], dim=-1) for start, x in zip(starts, (query, key), strict=True)]
         # The tables hold each angle twice, so half of each is enough.
         cos, sin = (table[0, :, None, : size // 2] for table in (cos, sin))
-        return [_PartialRope.apply(x, cos, sin, self.kernels) for x in (query, key)]
+        return [Rope.apply(x, cos, sin, self.kernels.pointwise(partly_rotated)) for x in (query, key)]
 
 
 def _qkv(attention: Any) -> list[Any]:
     return [attention.q_proj, attention.k_proj, attention.v_proj]
-
-
-class _PartialRope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        ctx.rotate = kernels.pointwise(partly_rotated)
-        return ctx.rotate(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, sin = ctx.saved_tensors
-        return ctx.rotate(grad, cos, -sin), None, None, None
 
 
 # The functions below are the pointwise work, as in layers.py.

@@ -114,14 +114,16 @@ def _qkv(attention: Any) -> list[Any]:
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
     """Apply RoPE to `x` [T, heads, size], given transformers' tables [1, T, size]."""
     # The tables hold each angle twice, so half of each is enough.
-    return _Rope.apply(x, *(table[0, :, None, : x.shape[-1] // 2] for table in (cos, sin)), kernels)
+    return Rope.apply(x, *(table[0, :, None, : x.shape[-1] // 2] for table in (cos, sin)), kernels.pointwise(rotated))
 
 
-class _Rope(torch.autograd.Function):
+class Rope(torch.autograd.Function):
+    """Applies `rotate(x, cos, sin)`. Its backward pass rotates the gradient the other way."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, rotate: Callable[..., Tensor]) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.rotate = kernels.pointwise(rotated)
+        ctx.rotate = rotate
         return ctx.rotate(x, cos, sin)
 
     @staticmethod
