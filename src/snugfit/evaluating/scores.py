@@ -34,6 +34,7 @@ class SampleResult:
     speedup: float | None
     kind: Kind | None = None  # whether the answer ran apart from the tests, beside them, or not at all
     similarity: float | None = None
+    reward: float | None = None  # the score that an environment gave, if it judged the episode itself
     is_empty: bool = False
 
 

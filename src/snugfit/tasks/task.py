@@ -163,6 +163,7 @@ class Verdict:
     speedup: float | None = None  # how many times as fast as PyTorch a correct kernel is, on a GPU
     kind: Kind | None = None
     similarity: float | None = None  # from 0 to 1, for an answer that is compared with the reference as text
+    reward: float | None = None  # the score that an environment gave, which may be other than 0 or 1
 
     @property
     def passed(self) -> bool:
