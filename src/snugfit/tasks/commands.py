@@ -106,7 +106,7 @@ def run_among(
     job = {"kind": "command", "command": f"exec {REPORTS}>&2; {watched}", "variables": variables}
     environments = tuple(folder for python in _interpreters_in(line) for folder in python_folders(python))
     lasting = (str(writable),) if writable else ()
-    access = Access(_toolchain(line, language), copy=str(folder), readable=environments, writable=lasting)
+    access = Access(toolchain_for(line, language), copy=str(folder), readable=environments, writable=lasting)
     return sandbox.run(job, limits, access=access)
 
 
@@ -150,7 +150,7 @@ def _apply_diff(sandbox: Sandbox, folder: Path, task: Task, command: Command, di
     diff = re.sub(r"(?m)^(?:diff .*\n(?:(?:index|new file|deleted file) .*\n)*)?(?=--- .*\n\+\+\+ )", "diff -u\n", diff)
     strip = 1 if re.search(r"^(--- a|\+\+\+ b)/", diff, re.MULTILINE) else 0
     job = {"kind": "command", "command": f"{_APPLY} -p{strip}", "variables": {"GIT_DIR": os.devnull}}
-    access = Access(_toolchain("git", ""), workspace=str(folder))
+    access = Access(toolchain_for("git", ""), workspace=str(folder))
     outcome = sandbox.run(job, BUILD_LIMITS, stdin=diff.rstrip("\n") + "\n", access=access)
     if failure := sandbox_failure(outcome, BUILD_LIMITS, "git apply"):
         return failure
@@ -202,7 +202,7 @@ def _exit_would_pass(sandbox: Sandbox, folder: Path, task: Task, command: Comman
     return run_among(sandbox, folder, command.line, limits, {}, task.language).exit_code == 0
 
 
-def _toolchain(line: str, language: str) -> Toolchain:
+def toolchain_for(line: str, language: str) -> Toolchain:
     """Return the folders that the sandbox needs in order to run the shell command `line` and code in `language`.
 
     Programs that are installed beside snugfit's Python, including Python itself, are always taken from there.
@@ -244,7 +244,8 @@ def check_programs(programs: tuple[str, ...], search_path: str | None, trust: Tr
     """Raise an `InputError` if the sandbox cannot find one of the programs."""
     script = "".join(f"command -v {name} >/dev/null || echo {name}\n" for name in programs)
     job = {"kind": "command", "command": script}
-    if missing := Sandbox(trust).run(job, Limits(), access=Access(_toolchain(";".join(programs), ""))).stdout.split():
+    access = Access(toolchain_for(";".join(programs), ""))
+    if missing := Sandbox(trust).run(job, Limits(), access=access).stdout.split():
         raise InputError(
             f"A task's `command` needs `{missing[0]}`, which is not on the PATH. Install it, or add its folder."
         )

@@ -109,6 +109,38 @@ class Command:
 
 
 @dataclass(frozen=True)
+class Project:
+    """The files that an agent starts from, and what is needed to run them."""
+
+    store: str  # a bare git repository, which also holds the answers, so the sandbox must never show it
+    tree: str  # the id of the git tree in `store` that holds the files
+    command: str  # the shell command that runs the tests, with {report} where it names its JUnit XML file
+    python: str = ""  # the full path of the project's interpreter, or "" for snugfit's own
+    import_roots: tuple[str, ...] = ()  # the folders, besides the root, from which Python imports the project's code
+    dependencies: tuple[str, ...] = ()  # the full paths of folders of installed packages, such as node_modules
+
+
+@dataclass(frozen=True)
+class ProjectTests:
+    """A check for a change to a project. The answer is a diff, and the project's tests judge the source that results.
+
+    Tests are named as in their JUnit XML report.
+    """
+
+    project: Project
+    fail_to_pass: tuple[str, ...]  # the tests that the answer must make pass
+    pass_to_pass: tuple[str, ...] = ()  # the tests that must keep passing
+    tests_tree: str = ""  # the tree from which the tests and their settings are taken, if it is not the project's
+
+
+@dataclass(frozen=True)
+class HarborTask:
+    """A task in Harbor's layout. The tests in its `folder` judge the environment that the agent leaves behind."""
+
+    folder: str
+
+
+@dataclass(frozen=True)
 class Exact:
     """A check that runs nothing: the answer must be the same text as the task's known solution, `Task.reference`."""
 
@@ -131,7 +163,7 @@ class UserCheck:
     row: dict[str, Any]
 
 
-TaskCheck = Tests | ProgramTests | Stdio | Kernel | Query | Command | Exact | UserCheck
+TaskCheck = Tests | ProgramTests | Stdio | Kernel | Query | Command | ProjectTests | HarborTask | Exact | UserCheck
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from snugfit.tasks.formats import (
     livecodebench,
     mbpp,
     own,
+    project,
     spider,
     verl,
 )
@@ -41,6 +42,7 @@ class Format(Protocol):
 # the other's.
 FORMATS: tuple[Format, ...] = (
     verl,
+    project,
     own,
     kernels,
     evalplus,
@@ -65,7 +67,7 @@ def task_from(row: Fields, place: str, number: int = 1) -> Task:
     """
     row = _significant(row)
     if not (readings := _readings(row)):
-        names = ", ".join(dict.fromkeys(one.NAME for one in FORMATS if one is not own))
+        names = ", ".join(dict.fromkeys(one.NAME for one in FORMATS if one not in (own, project)))
         raise InputError(
             f"{place} is not a task: its fields are {', '.join(row) or 'none'}. A task has `task_id`, `prompt`, and "
             f"`tests`, `command` or `check`, or is a row of one of these: {names}."
@@ -104,7 +106,9 @@ def doubts_about(row: Fields) -> list[str]:
 
 def unknown_fields(row: Fields) -> dict[str, str]:
     """Map each field of a row in snugfit's own format that is not known to a hint, which may be empty."""
-    return own.unknown_fields(_significant(row)) if format_of(row) is own else {}
+    if (used := format_of(row)) is project:
+        return project.unknown_fields(_significant(row))
+    return own.unknown_fields(_significant(row)) if used is own else {}
 
 
 def _readings(row: Fields) -> list[tuple[Format, tuple[str, ...]]]:
