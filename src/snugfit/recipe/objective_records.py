@@ -11,6 +11,8 @@ Need = Literal["sampler", "reward", "reference", "teacher", "other_model"]
 # These keys describe a vLLM server. Every objective takes them, because every run can score `eval.tasks`.
 SERVER_KEYS = ("sampler_url", "sampler_command", "sampler_args", "sampler_cards")
 _TOOL_KEYS = "tools max_turns max_parallel_calls function_timeout"
+# An agent in a shell reads files and runs tests before it answers, so it gets these limits by default.
+AGENT_TURNS, AGENT_TOKENS = 30, 16384
 # An objective that needs one of those parts accepts these keys in the recipe's `objective` section.
 _KEYS_FOR: dict[Need, str] = {
     "sampler": "group_size temperature max_new_tokens updates_per_batch sample_ahead",
@@ -59,7 +61,8 @@ class ObjectiveRecord:
 
     def defaults_given(self, section: Any) -> dict[str, Any]:
         """Return this objective's defaults for a recipe whose `objective` section is `section`."""
-        return self.defaults | self.dependent_defaults(section)
+        of_agent = {"max_turns": AGENT_TURNS, "max_new_tokens": AGENT_TOKENS} if "bash" in section.tools else {}
+        return self.defaults | of_agent | self.dependent_defaults(section)
 
 
 OBJECTIVES = {

@@ -140,10 +140,10 @@ class Tuning(Section):
     """An adapter, or a run folder, to start from."""
 
 
-def _check_function(value: str, built_in: str = "python") -> str:
-    """Accept the name `built_in`, or the location of a user's function."""
-    if value != built_in and not re.fullmatch(r".+\.(py|pickle):[^\W\d]\w*", value):
-        raise ValueError(f"must be `{built_in}` or a function, written as file.py:name")
+def _check_function(value: str, built_in: tuple[str, ...] = ("bash", "python")) -> str:
+    """Accept one of the names `built_in`, or the location of a user's function."""
+    if value not in built_in and not re.fullmatch(r".+\.(py|pickle):[^\W\d]\w*", value):
+        raise ValueError(f"must be `{'`, `'.join(built_in)}` or a function, written as file.py:name")
     return value
 
 
@@ -153,7 +153,7 @@ def _check_rewards(given: Any) -> Any:
     if not (isinstance(rewards, list) and rewards and all(isinstance(one, str) for one in rewards)):
         raise ValueError("must be `tests`, a function, or a list of those")
     for one in rewards:
-        _check_function(one, "tests")
+        _check_function(one, ("tests",))
     if len(set(rewards)) < len(rewards):
         raise ValueError("must name each reward once")
     return rewards[0] if len(rewards) == 1 else rewards
@@ -170,7 +170,7 @@ class ObjectiveKeys(Section):
     temperature: Positive = 1.0
     """The temperature for sampling, which also applies to the probabilities in the loss."""
     max_new_tokens: Count = 512
-    """The most tokens in a response, over all its turns and with the tools' output."""
+    """The most tokens in a response, over all its turns and with the tools' output; 16,384 with `bash`."""
     reward: Annotated[str | tuple[str, ...], BeforeValidator(_check_rewards)] = "tests"
     """`tests` gives 1 to an answer that passes its task; or your own function, as file.py:name; or a list of those."""
     reward_weights: tuple[Annotated[float, Field(ge=-1e6, le=1e6), Numeric], ...] = ()
@@ -178,13 +178,14 @@ class ObjectiveKeys(Section):
     success_score: Annotated[float, Numeric] = 1.0
     """The lowest reward with which an answer counts as passing."""
     tools: Annotated[tuple[_Tool, ...], BeforeValidator(as_list), BeforeValidator(as_locations)] = ()
-    """What a response may call: `python`, which runs code in the sandbox, and your functions, as file.py:name."""
+    """What a response may call: `bash`, a shell that lasts for the episode; `python`, which runs code in the sandbox;
+    and your functions or environment classes, as file.py:name."""
     max_turns: Count = 4
-    """With tools, the most turns that the model takes in one response."""
+    """With tools, the most turns that the model takes in one response; 30 with `bash`."""
     max_parallel_calls: Count = 1
     """With tools, the most calls that are run from one turn."""
     function_timeout: Positive | None = None
-    """The most seconds that one call of your reward function or tool may take."""
+    """The most seconds that one call of your reward function or tool, or one `bash` command, may take."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty that keeps the model's output close to the starting model's. For dpo, the
     default is 0.1."""
