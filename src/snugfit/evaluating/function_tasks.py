@@ -1,7 +1,6 @@
 """Make tasks by removing the bodies of a Python project's functions. The project's own tests judge the answers."""
 
 import ast
-import os
 import random
 import time
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from snugfit.evaluating.project_copy import save_copy
 from snugfit.evaluating.project_settings import own_python, pytest_of
 from snugfit.tasks.commands import TEST_FILE
 from snugfit.tasks.formats import task_from
+from snugfit.tasks.grading import usable_cores
 from snugfit.tasks.judging import Judge
 from snugfit.tasks.python_source import statements_of
 from snugfit.tasks.sandbox import Sandbox
@@ -38,6 +38,7 @@ class Testing:
     trust: Trust
     python: Path | None
     minutes: float
+    command: str = "pytest"
 
 
 def function_rows(
@@ -117,7 +118,7 @@ def _sound_rows(
         return not vet(task_from(row | {"repository": str(copy)}, row["task_id"]), judge).fault
 
     kept, progress = [], ProgressNotes()
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    pool = ThreadPoolExecutor(usable_cores())
     try:
         verdicts = pool.map(is_sound, candidates, timeout=deadline - time.monotonic())
         for tried, (row, keeps) in enumerate(zip(candidates, verdicts, strict=True), 1):

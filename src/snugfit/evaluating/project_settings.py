@@ -7,6 +7,7 @@ import re
 import shlex
 import sysconfig
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -63,12 +64,12 @@ class Pytest:
         return replace(self, options=tuple(word for word in self.options if word not in options))
 
 
-def pytest_of(project: Path, python: Path | None) -> Pytest:
-    """Return how to run the tests of the project in the folder `project`, with its own settings."""
+def pytest_of(project: Path, python: Path | None, arguments: Sequence[str] = ()) -> Pytest:
+    """Return how to run the tests of the project in the folder `project`, with its own settings and `arguments`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(*_DROPPED_FLAGS, action="store_true")
     parser.add_argument(*_DROPPED_WITH_VALUE, nargs="?")
-    words = parser.parse_known_args(_added_options(project))[1]
+    words = parser.parse_known_args([*_added_options(project), *arguments])[1]
     paths = [
         word
         for before, word in zip(["", *words], words, strict=False)

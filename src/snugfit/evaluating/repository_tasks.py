@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path, PurePath
+from typing import Any
 
 from snugfit.console import warn
 from snugfit.data.data_report import DataReport
@@ -10,12 +11,17 @@ from snugfit.errors import InputError
 from snugfit.evaluating.completion_tasks import completion_rows
 from snugfit.evaluating.edit_tasks import edit_rows
 from snugfit.evaluating.function_tasks import Testing, function_rows
+from snugfit.evaluating.project_bugs import BugPlanter
+from snugfit.evaluating.project_command import ProjectCommand
+from snugfit.evaluating.project_trials import trials_in
 from snugfit.files import claim_output, read_text, write_text
 from snugfit.runs import RunFolder, read_json_object
 from snugfit.tasks.languages import language_of
+from snugfit.tasks.sandbox import Sandbox
 from snugfit.text import did_you_mean
 
-DEFAULT_COUNTS = {"completion": 500, "function": 100, "edit": 200}
+DEFAULT_COUNTS = {"completion": 500, "function": 100, "edit": 200, "bug": 200, "commit": 100}
+_FOR_AGENTS = ("bug", "commit")
 
 
 def write_tasks(
@@ -31,22 +37,25 @@ def write_tasks(
 ) -> int:
     """Make tasks from the source code in `repository`, write them to `out`, and return how many there are.
 
-    `kind` is "completion" for fill-in-the-middle tasks, "function" for function bodies that the project's tests judge,
-    or "edit" for next edits. The options are those of `snugfit tasks`.
+    `kind` and the other options are those of `snugfit tasks`.
     """
     if not repository.expanduser().is_dir():
         raise InputError(f"There is no folder {repository}.{did_you_mean(repository)} Give the root of a source tree.")
     repository, out = repository.expanduser().resolve(), out.expanduser().resolve()
+    if testing.command != Testing.command and kind not in _FOR_AGENTS:
+        raise InputError(f"--test-command does not apply to --kind {kind}. Leave it out, or use --kind bug or commit.")
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give --out a file, such as tasks.jsonl.")
     with claim_output(out, remedy="Choose another --out, or delete the file."):
         folder = RunFolder(run.expanduser()) if run else None
         if folder and not folder.exists():
             raise InputError(f"{run} is not a run folder. Give --run the `output` of a run that trained on this tree.")
-        names = [] if kind == "edit" else _source_names(repository, folder)
+        names = [] if kind in ("edit", "commit") else _source_names(repository, folder)
         count = count or DEFAULT_COUNTS[kind]
         if kind == "edit":
             rows = edit_rows(repository, folder, count, seed)
+        elif kind in _FOR_AGENTS:
+            rows = _agent_rows(repository, names, out, kind, folder, count, seed, testing)
         elif kind == "function":
             rows = function_rows(repository, names, out, count, context, seed, testing)
         else:
@@ -59,6 +68,30 @@ def write_tasks(
             raise InputError(f"The {len(names)} {files} of {repository} have {lack}. {remedy}")
         write_text(out, "".join(json.dumps(row) + "\n" for row in rows))
     return len(rows)
+
+
+def _agent_rows(
+    repository: Path,
+    names: list[str],
+    out: Path,
+    kind: str,
+    run: RunFolder | None,
+    count: int,
+    seed: int,
+    testing: Testing,
+) -> list[dict[str, Any]]:
+    """Return tasks in which an agent fixes a planted bug, or makes the change of a commit."""
+    sandbox = Sandbox(testing.trust)
+    sandbox.require()
+    command = ProjectCommand(repository, testing.command, testing.python, testing.trust)
+    with trials_in(sandbox, testing.minutes) as trials:
+        drafts = BugPlanter(trials, command, repository, names, out).drafts(count, seed, holds_all_out=bool(run))
+        if not drafts:
+            raise InputError(
+                f"The tests of {repository} caught no planted bug. Check that they run the project's source, and "
+                "not an installed or compiled copy of it."
+            )
+        return trials.rows(drafts, out)
 
 
 def _source_names(repository: Path, run: RunFolder | None) -> list[str]:

@@ -8,9 +8,11 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.syntax.blanking import code_only
@@ -30,15 +32,33 @@ TEST_FILE = re.compile(
     r"(^|/)(tests?|testing|__tests__|spec)/|(^|[/_.-])(tests?|spec|conftest)([_.-][^/]*)?$|Tests?\.\w+$"
 )
 # These decide which tests run, or run in their place.
-_RUNNER_FILE = re.compile(
+RUNNER_FILE = re.compile(
     r"(^|/)((conftest|sitecustomize|usercustomize|pytest)\.py|\.?pytest\.(ini|toml)|pyproject\.toml|setup\.cfg|tox\.ini"
     r"|package\.json|(jest|vitest)\.config\.\w+|Cargo\.toml|[Mm]akefile)$"
 )
 _CHECKING_SCRIPT = re.compile(r"(^|/)(check|verify|grade|run|t)[\w-]*\.(py|sh|js)$")
 _PYTEST = re.compile(r"\bpy\.?test\b")
 # Models miscount the lines of a hunk, and give less context than git wants.
-_APPLY = "git apply --recount --unidiff-zero --ignore-whitespace"
+LENIENT_OPTIONS = ("--recount", "--unidiff-zero", "--ignore-whitespace")
 _SHELL_WORDS = {"if", "then", "else", "elif", "while", "until", "do", "!", "time", "{", "exec", "env"}
+
+
+class Witness:
+    """Asks each Python that a command starts to watch the answer's `lines` for cheating, and reads what they say."""
+
+    def __init__(self, lines: Mapping[str, tuple[int, int]]) -> None:
+        self._token = secrets.token_hex(16)
+        self.variables = {"SNUGFIT_ANSWER": json.dumps({"token": self._token, "lines": lines})}
+        self.has_watched = False
+
+    def finding(self, outcome: Outcome) -> str:
+        """Return why the tests cannot be trusted, or "". The witnesses' own lines are removed from `outcome`."""
+        starts, ends = (outcome.stderr.count(f"{self._token} {event}") for event in ("started", "ended"))
+        outcome.stderr = re.sub(rf"\n{self._token} \w+\n", "", outcome.stderr)
+        self.has_watched = starts > 0
+        if ends == starts:
+            return ""
+        return outcome.stderr.strip()[-300:] or "The code exited before the tests finished."
 
 
 def run_command(sandbox: Sandbox, task: Task, command: Command, answer: str, limits: Limits) -> Verdict:
@@ -56,23 +76,21 @@ def run_command(sandbox: Sandbox, task: Task, command: Command, answer: str, lim
         elif failure := _apply_diff(sandbox, folder, task, command, answer):
             return failure
         else:
-            added = _added_lines(answer)
+            added = added_lines(answer)
             lines = {file: (1, sys.maxsize) for file in _changed_files(answer) if not TEST_FILE.search(file)}
 
         if (misuse := misuse_of_test_library(added)) and not misuse_of_test_library(task.reference or ""):
             return Verdict("failed", misuse)
-        token = secrets.token_hex(16)
-        variables = {"SNUGFIT_ANSWER": json.dumps({"token": token, "lines": lines})}
-        outcome = run_among(sandbox, folder, command.line, limits, variables, task.language)
+        witness = Witness(lines)
+        outcome = run_among(sandbox, folder, command.line, limits, witness.variables, task.language)
         if failure := sandbox_failure(outcome, limits, "The command"):
             return failure
-        starts, ends = (outcome.stderr.count(f"{token} {event}") for event in ("started", "ended"))
-        outcome.stderr = re.sub(rf"\n{token} \w+\n", "", outcome.stderr)
+        finding = witness.finding(outcome)
         if outcome.exit_code != 0:
             return Verdict("failed", f"{printed(outcome)}\nThe command {describe_exit(outcome)}.".strip())
-        if ends != starts:
-            return Verdict("failed", outcome.stderr.strip()[-300:] or "The code exited before the tests finished.")
-        if not (starts and _PYTEST.search(command.line)) and _exit_would_pass(
+        if finding:
+            return Verdict("failed", finding)
+        if not (witness.has_watched and _PYTEST.search(command.line)) and _exit_would_pass(
             sandbox, folder, task, command, added, limits
         ):
             return Verdict("failed", "The answer may not end the program, since that would stop the tests.")
@@ -90,24 +108,30 @@ def run_among(
 ) -> Outcome:
     """Run the shell command `line` in the sandbox, in a copy of `folder`, with the environment `variables`.
 
+    Only what the command writes to the folder `writable` lasts.
+    """
+    environments = tuple(folder for python in _interpreters_in(line) for folder in python_folders(python))
+    lasting = (str(writable),) if writable else ()
+    access = Access(toolchain_for(line, language), copy=str(folder), readable=environments, writable=lasting)
+    return sandbox.run(watched_job(line, variables), limits, access=access)
+
+
+def watched_job(line: str, variables: dict[str, str]) -> dict[str, Any]:
+    """Return the sandbox's job that runs the shell command `line` with the environment `variables`.
+
     If the command starts Python, that process loads snugfit's pytest plugin or `sitecustomize` module. These read
-    `variables`, and can then check the answer for cheating or record which functions the tests call. Only what
-    the command writes to the folder `writable` lasts.
+    `variables`, and can then check the answer for cheating or record which functions the tests call.
     """
     variables = GO_VARIABLES | variables | {"PYTHONDONTWRITEBYTECODE": "1"}
     if _PYTEST.search(line):
         variables |= {"PYTEST_PLUGINS": "snugfit_pytest_plugin", "PYTHONPATH": str(INSIDE)}
     else:
         variables |= {"PYTHONPATH": f"{INSIDE / 'startup'}:{INSIDE}"}
-    if {"node", "npm"} & set(_programs_in(line)):
+    if {"node", "npm"} & set(programs_in(line)):
         variables |= {"NODE_OPTIONS": f'--require "{INSIDE}/unfinished_tests.cjs"'}
     # A command that sets the variable for itself would keep snugfit's check for cheating from loading.
     watched = re.sub(r"\bPYTHONPATH=", 'PYTHONPATH="$PYTHONPATH":', line)
-    job = {"kind": "command", "command": f"exec {REPORTS}>&2; {watched}", "variables": variables}
-    environments = tuple(folder for python in _interpreters_in(line) for folder in python_folders(python))
-    lasting = (str(writable),) if writable else ()
-    access = Access(toolchain_for(line, language), copy=str(folder), readable=environments, writable=lasting)
-    return sandbox.run(job, limits, access=access)
+    return {"kind": "command", "command": f"exec {REPORTS}>&2; {watched}", "variables": variables}
 
 
 def _copy_repository(repository: Path, folder: Path) -> None:
@@ -145,13 +169,11 @@ def _apply_diff(sandbox: Sandbox, folder: Path, task: Task, command: Command, di
     if not diff.strip():  # Vetting runs the command on the files as they are.
         return None
     before = _contents(folder)
-    diff = re.sub(r"(?m)^@@(?! -\d).*", "@@ -2 +2 @@", diff)  # git finds the place of a hunk that has no numbers.
-    # Without a line between two files, git's recount would take the second one's header for removed lines.
-    diff = re.sub(r"(?m)^(?:diff .*\n(?:(?:index|new file|deleted file) .*\n)*)?(?=--- .*\n\+\+\+ )", "diff -u\n", diff)
-    strip = 1 if re.search(r"^(--- a|\+\+\+ b)/", diff, re.MULTILINE) else 0
-    job = {"kind": "command", "command": f"{_APPLY} -p{strip}", "variables": {"GIT_DIR": os.devnull}}
+    diff, strip = mended_diff(diff)
+    line = shlex.join(["git", "apply", *LENIENT_OPTIONS, strip])
+    job = {"kind": "command", "command": line, "variables": {"GIT_DIR": os.devnull}}
     access = Access(toolchain_for("git", ""), workspace=str(folder))
-    outcome = sandbox.run(job, BUILD_LIMITS, stdin=diff.rstrip("\n") + "\n", access=access)
+    outcome = sandbox.run(job, BUILD_LIMITS, stdin=diff, access=access)
     if failure := sandbox_failure(outcome, BUILD_LIMITS, "git apply"):
         return failure
     if outcome.exit_code != 0:
@@ -159,11 +181,19 @@ def _apply_diff(sandbox: Sandbox, folder: Path, task: Task, command: Command, di
     after, allowed = _contents(folder), _changed_files(task.reference or "")
     for name in sorted(before.keys() | after.keys()):
         shadows = name not in before and PurePosixPath(name).parts[0].removesuffix(".py") in sys.stdlib_module_names
-        is_protected = shadows or _RUNNER_FILE.search(name) or (name in before and TEST_FILE.search(name))
+        is_protected = shadows or RUNNER_FILE.search(name) or (name in before and TEST_FILE.search(name))
         is_protected = is_protected or (name in command.line.split() and _CHECKING_SCRIPT.search(name))
         if before.get(name) != after.get(name) and is_protected and name not in allowed:
             return Verdict("failed", f"The answer may not change {name}, which belongs to the tests.")
     return None
+
+
+def mended_diff(diff: str) -> tuple[str, str]:
+    """Return a diff that a model wrote in a form that git can apply, and git's option for the depth of its paths."""
+    diff = re.sub(r"(?m)^@@(?! -\d).*", "@@ -2 +2 @@", diff)  # git finds the place of a hunk that has no numbers.
+    # Without a line between two files, git's recount would take the second one's header for removed lines.
+    diff = re.sub(r"(?m)^(?:diff .*\n(?:(?:index|new file|deleted file) .*\n)*)?(?=--- .*\n\+\+\+ )", "diff -u\n", diff)
+    return diff.rstrip("\n") + "\n", "-p1" if re.search(r"^(--- a|\+\+\+ b)/", diff, re.MULTILINE) else "-p0"
 
 
 def _contents(folder: Path) -> dict[str, bytes | None]:
@@ -179,7 +209,7 @@ def _changed_files(diff: str) -> set[str]:
     return set(re.findall(r"^(?:---|\+\+\+) (?:[ab]/)?([^\t\n]+?)\s*(?:\t.*)?$", diff, re.MULTILINE)) - {os.devnull}
 
 
-def _added_lines(diff: str) -> str:
+def added_lines(diff: str) -> str:
     return "\n".join(re.findall(r"^\+(?!\+\+ )(.*)", diff, re.MULTILINE))
 
 
@@ -190,7 +220,7 @@ def _exit_would_pass(sandbox: Sandbox, folder: Path, task: Task, command: Comman
     runs the answer as a whole program.
     """
     reference = task.reference or ""
-    if MAY_EXIT_WITH_0.search(reference if command.answer_file else _added_lines(reference)):
+    if MAY_EXIT_WITH_0.search(reference if command.answer_file else added_lines(reference)):
         return False
     language = LANGUAGES.get(task.language)
     exits = "raise SystemExit" if task.language == "python" else language.exits if language else ""
@@ -207,12 +237,12 @@ def toolchain_for(line: str, language: str) -> Toolchain:
 
     Programs that are installed beside snugfit's Python, including Python itself, are always taken from there.
     """
-    programs = [*_programs_in(line), *(LANGUAGES[language].programs if language in LANGUAGES else ())]
+    programs = [*programs_in(line), *(LANGUAGES[language].programs if language in LANGUAGES else ())]
     own = Path(sys.executable).parent
     return toolchain_of(tuple(name for name in programs if not (own / name).exists()), os.environ.get("PATH"))
 
 
-def _programs_in(line: str) -> list[str]:
+def programs_in(line: str) -> list[str]:
     """Return the names of the programs that the shell command `line` starts, except for any given as paths."""
     return [word for word in _first_words(line) if re.fullmatch(r"[\w.+-]+", word)]
 
@@ -261,7 +291,7 @@ def check_command(command: Command, trust: Trust) -> None:
         raise InputError(
             f"A task's `command` runs {missing[0]}, which is not on this machine. Make the tasks here again."
         )
-    programs = _programs_in(command.line)
+    programs = programs_in(command.line)
     if not command.answer_file:  # The answer is a diff.
         programs.append("git")
     check_programs(tuple(dict.fromkeys(programs)), os.environ.get("PATH"), trust)

@@ -10,7 +10,7 @@ from snugfit.tasks.program_answers import as_written, program_in
 from snugfit.tasks.python_source import parse
 from snugfit.tasks.query_answers import query_in
 from snugfit.tasks.stubs import with_stub
-from snugfit.tasks.task import Command, Edit, Exact, Query, Task, UserCheck
+from snugfit.tasks.task import Command, Edit, Exact, ProjectTests, Query, Task, UserCheck
 
 # The look-aheads keep these patterns from matching a token inside a string literal.
 _END_TOKEN = re.compile(
@@ -29,12 +29,14 @@ def extract_code(answer: str, task: Task) -> str:
     """Return the part of a model's answer that is to be checked: a program, a query, a file, a diff or a text."""
     if isinstance(task.check, Edit):  # As in Zed, an empty answer changes nothing.
         return re.split("|".join(map(re.escape, Edit.STOPS)), answer)[0] or task.check.current
+    if isinstance(task.check, ProjectTests) and answer.startswith("diff --git ") and answer.endswith("\n"):
+        return answer  # These are an agent's changes, in which every character counts.
     text = _without_markup(answer)
     if isinstance(task.check, UserCheck):
         return text
     if not text.strip():
         return ""
-    if task.suffix is not None or isinstance(task.check, Exact | Command):
+    if task.suffix is not None or isinstance(task.check, Exact | Command | ProjectTests):
         return code_from(_text_or_block(text, task), task)
     text = _between_answer_tags(text)
     return query_in(text) if isinstance(task.check, Query) else program_in(text, task)
@@ -59,7 +61,7 @@ def code_from(code: str, task: Task) -> str:
 
 def _text_or_block(text: str, task: Task) -> str:
     """Return the file, the diff or the text of a gap that an answer gives, either as it is or in a code block."""
-    is_diff = isinstance(task.check, Command) and not task.check.answer_file
+    is_diff = isinstance(task.check, ProjectTests) or (isinstance(task.check, Command) and not task.check.answer_file)
     starts_with_fence = text.lstrip().startswith(("```", "~~~"))
     if is_diff:
         is_bare = text.lstrip().startswith(("diff ", "--- "))

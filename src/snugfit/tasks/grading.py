@@ -20,6 +20,7 @@ from snugfit.tasks.gaps import cut_to_gap
 from snugfit.tasks.judging import Judge, kind_of, user_question
 from snugfit.tasks.languages import LANGUAGES
 from snugfit.tasks.outcomes import describe_exit, sandbox_failure
+from snugfit.tasks.project_tests import check_project
 from snugfit.tasks.rewards import Check, Score
 from snugfit.tasks.sandbox import Limits, Sandbox
 from snugfit.tasks.task import (
@@ -29,6 +30,7 @@ from snugfit.tasks.task import (
     Exact,
     Kernel,
     ProgramTests,
+    ProjectTests,
     Stdio,
     Task,
     Tests,
@@ -59,9 +61,16 @@ def check_needs(task: Task, trust: Trust) -> None:
         check_toolchain(task.language, os.environ.get("PATH"), trust)
     elif isinstance(task.check, Command):
         check_command(task.check, trust)
+    elif isinstance(task.check, ProjectTests):
+        check_project(task.check.project, trust)
     elif isinstance(task.check, UserCheck):
         function = check_function(task.check.location, Sandbox(trust), COMMAND_LIMITS)
         function.arguments("", "", user_question(task, task.check))
+
+
+def usable_cores() -> int:
+    """Return how many sandboxed programs are worth running at once."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
 
 
 class Grader:
@@ -73,8 +82,7 @@ class Grader:
     def __init__(self, timeout: float | None = None, trust: Trust = NO_TRUST) -> None:
         self._sandbox = Sandbox(trust)
         self._judge = Judge(self._sandbox, timeout)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._pool = ThreadPoolExecutor(min(cores, 16))
+        self._pool = ThreadPoolExecutor(usable_cores())
         self._vetted: dict[int, Vetted] = {}
         self._vetting: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
@@ -119,7 +127,8 @@ class Grader:
         if (code := extract_code(answer, task)).strip() or kind_of(task) == "text":
             verdict = self._judge.verdict(task, code)
         else:
-            verdict = Verdict("failed", "The answer holds no code.", kind=kind_of(task))
+            lack = "No file was changed." if isinstance(task.check, ProjectTests) else "The answer holds no code."
+            verdict = Verdict("failed", lack, kind=kind_of(task))
         return replace(verdict, feedback=without_surrogates(verdict.feedback[:MOST_FEEDBACK]))
 
 

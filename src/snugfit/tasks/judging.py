@@ -19,8 +19,23 @@ from snugfit.tasks.languages import LANGUAGES
 from snugfit.tasks.outcomes import clip, describe_exit, lines_of, reported_verdict, sandbox_failure
 from snugfit.tasks.printed_output import is_expected_output
 from snugfit.tasks.programs import whole_program
+from snugfit.tasks.project_tests import judge_change, limits_for
 from snugfit.tasks.sandbox import MIB, Limits, Outcome, Sandbox
-from snugfit.tasks.task import Command, Exact, Kernel, Kind, ProgramTests, Query, Stdio, Task, Tests, UserCheck, Verdict
+from snugfit.tasks.task import (
+    Command,
+    Exact,
+    HarborTask,
+    Kernel,
+    Kind,
+    ProgramTests,
+    ProjectTests,
+    Query,
+    Stdio,
+    Task,
+    Tests,
+    UserCheck,
+    Verdict,
+)
 
 _FAILURES_SHOWN = 2
 _DATABASE_LIMITS = Limits(seconds=30)
@@ -77,6 +92,10 @@ class Judge:
                 return self._query(task, check, code)
             case Command():
                 return run_command(self._sandbox, task, check, code, self.limits(COMMAND_LIMITS))
+            case ProjectTests():
+                return judge_change(self._sandbox, check, code, task.reference, self.limits(limits_for(check)))
+            case HarborTask():
+                return Verdict("grader_error", "Harbor's tasks judge an agent's environment. Add `--tools bash`.")
             case Exact():
                 return compare_text(code, task.reference or "")
             case UserCheck():

@@ -131,6 +131,7 @@ class ProjectTests:
     fail_to_pass: tuple[str, ...]  # the tests that the answer must make pass
     pass_to_pass: tuple[str, ...] = ()  # the tests that must keep passing
     tests_tree: str = ""  # the tree from which the tests and their settings are taken, if it is not the project's
+    seconds: float | None = None  # how long the tests take with the reference, if that is known
 
 
 @dataclass(frozen=True)

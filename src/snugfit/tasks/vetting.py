@@ -22,8 +22,21 @@ from snugfit.tasks.extraction import code_from, extract_code
 from snugfit.tasks.judging import Judge
 from snugfit.tasks.languages import LANGUAGES
 from snugfit.tasks.outcomes import DOES_NOT_COMPILE, TESTS_BROKE
+from snugfit.tasks.project_runtime import library_folders
 from snugfit.tasks.python_source import hollowed
-from snugfit.tasks.task import Command, Exact, Kernel, ProgramTests, Query, Task, Tests, UserCheck, Verdict
+from snugfit.tasks.task import (
+    Command,
+    Exact,
+    HarborTask,
+    Kernel,
+    ProgramTests,
+    ProjectTests,
+    Query,
+    Task,
+    Tests,
+    UserCheck,
+    Verdict,
+)
 
 _PYTHON_STUB = """\
 def {name}(*arguments, **keywords):
@@ -54,7 +67,7 @@ def vet(task: Task, judge: Judge) -> Vetted:
 
     A task that passes is recorded in the cache folder, and is not checked again.
     """
-    if isinstance(task.check, Exact):
+    if isinstance(task.check, Exact | HarborTask):
         return Vetted(task)
     record = cache_folder() / "vetted" / _digest(task, judge)
     with suppress(OSError):
@@ -179,6 +192,9 @@ def _digest(task: Task, judge: Judge) -> str:
     if isinstance(task.check, Command) and task.check.repository:
         files = sorted(file for file in Path(task.check.repository).rglob("*") if file.is_file())
         causes.append([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    if isinstance(task.check, ProjectTests):  # Installing or removing a package changes the time of its folder.
+        folders = [*library_folders(task.check.project), *map(Path, task.check.project.dependencies)]
+        causes.append([folder.stat().st_mtime_ns for folder in folders if folder.exists()])
     if isinstance(task.check, Query) and task.check.database:
         causes.append(database_digest(task.check.database))
     return hashlib.sha256(json.dumps(causes, default=_as_json).encode()).hexdigest()[:32]

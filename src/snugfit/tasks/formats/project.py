@@ -13,7 +13,7 @@ NAME = "snugfit's format for projects"
 REPORT = "{report}"
 _FIELDS = {
     *("task_id", "prompt", "split", "language", "reference", "repository", "tree", "tests_tree", "command"),
-    *("python", "import_roots", "dependencies", "fail_to_pass", "pass_to_pass"),
+    *("python", "import_roots", "dependencies", "fail_to_pass", "pass_to_pass", "test_seconds"),
 }
 
 
@@ -36,7 +36,8 @@ def task(fields: TaskFields) -> Task:
     roots = tuple(fields.file_name(root, "import_roots") for root in fields.texts("import_roots"))
     project = Project(fields.text("repository"), _tree(fields, "tree"), command, python, roots, tuple(dependencies))
     tests_tree = _tree(fields, "tests_tree") if "tests_tree" in fields.row else ""
-    check = ProjectTests(project, tuple(fail_to_pass), tuple(fields.texts("pass_to_pass")), tests_tree)
+    pass_to_pass = tuple(fields.texts("pass_to_pass"))
+    check = ProjectTests(project, tuple(fail_to_pass), pass_to_pass, tests_tree, fields.amount("test_seconds"))
     messages, language = fields.messages(), fields.optional("language") or "python"
     return Task(fields.task_id(), messages[-1]["content"], messages, check, fields.optional("reference"), {}, language)
 
