@@ -25,6 +25,12 @@ _MOST_SECONDS, _QUICK_SECONDS = 5, 1
 _SECONDS_BEFORE_STOPPING = 30
 
 
+def unknown_options(outcome: Outcome) -> list[str]:
+    """Return the options that pytest has refused to start with."""
+    refusal = re.search(r"error: unrecognized arguments: (.*)", outcome.stderr)
+    return refusal[1].split() if refusal else []
+
+
 class Suite:
     """The tests of the project in the folder `copy`, and what they have called so far."""
 
@@ -39,9 +45,9 @@ class Suite:
         """Run the tests for at most `seconds`. A long suite stops once it has called `enough` wanted functions."""
         note(f"Running the project's tests for at most {seconds:.0f} s, to see which functions each one calls.")
         outcome = self._run_once(seconds, enough)
-        if unknown := re.search(r"error: unrecognized arguments: (.*)", outcome.stderr):
-            note(f"The project's pytest options {unknown[1]} are left out, since their plugin is not installed.")
-            self.pytest = self.pytest.without(unknown[1].split())
+        if unknown := unknown_options(outcome):
+            note(f"The project's pytest options {' '.join(unknown)} are left out, since their plugin is not installed.")
+            self.pytest = self.pytest.without(unknown)
             outcome = self._run_once(seconds, enough)
         if not self._passed:
             failure = sandbox_failure(outcome, replace(COMMAND_LIMITS, seconds=seconds), "The suite")

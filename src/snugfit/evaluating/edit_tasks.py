@@ -18,7 +18,7 @@ _TASK_FIELDS = ("task_id", "language", "check", "prompt", "current", "reference"
 
 def edit_rows(repository: Path, run: RunFolder | None, count: int, seed: int) -> list[dict[str, Any]]:
     """Return up to `count` tasks, taking from each commit in turn. Each has a `split`, which is train or test."""
-    held_out = _held_out_commits(run) if run else None
+    held_out = held_out_commits(run) if run else None
     data = Data(rows="next_edit", exclude=run.recipe().data.exclude if run else ())
     by_commit = defaultdict(list)
     with history_file(str(repository), data).open(encoding="utf-8") as lines:
@@ -39,7 +39,7 @@ def edit_rows(repository: Path, run: RunFolder | None, count: int, seed: int) ->
     return [row for turn in zip_longest(*newest) for row in turn if row][:count]
 
 
-def _held_out_commits(run: RunFolder) -> set[str]:
+def held_out_commits(run: RunFolder) -> set[str]:
     if commits := read_json_object(run.manifest_file, missing_ok=True).get("held_out_commits"):
         return set(commits)
     raise InputError(f"The run {run.path} held out no commit. Give --run one that has data.rows=next_edit.")

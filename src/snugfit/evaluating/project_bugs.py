@@ -84,7 +84,12 @@ class BugPlanter:
             mutations = generator.sample(function.mutations, len(function.mutations))
             bugs[split].append([_Bug(name, function, mutation, split) for mutation in mutations])
         note("Planting one bug at a time, and running the tests.")
-        return self._trials.keep(self._worth_trying(bugs), self._try, count, "bugs", self._record)
+        if not (drafts := self._trials.keep(self._worth_trying(bugs), self._try, count, "bugs", self._record)):
+            raise InputError(
+                "The project's tests caught no planted bug. Check that they run its source, and not an installed or "
+                "compiled copy of it."
+            )
+        return drafts
 
     def _read(self, names: list[str]) -> Iterator[tuple[str, str]]:
         for name in names:
@@ -166,7 +171,7 @@ class BugPlanter:
     def _baseline(self, project: Project) -> Runs:
         with self._baseline_turns[project.command]:
             if project.command not in self._baselines:
-                self._baselines[project.command] = self._trials.when_fixed(project)
+                self._baselines[project.command] = self._trials.when_fixed(project, lambda run: bool(run.passed))
         return self._baselines[project.command]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import tempfile
 import time
 from collections import deque
@@ -74,9 +75,9 @@ class Trials:
             raise InputError(f"The sandbox cannot run the project's tests: {run.outcome.stderr.strip()[-600:]}")
         return run
 
-    def when_fixed(self, project: Project) -> Runs:
+    def when_fixed(self, project: Project, is_promising: Callable[[SuiteRun], bool]) -> Runs:
         """Run the tests on files that are known to be good, often enough to notice most flaky tests."""
-        return self._repeat(project, _RUNS_WHEN_FIXED, PROJECT_LIMITS.seconds, lambda run: bool(run.passed))
+        return self._repeat(project, _RUNS_WHEN_FIXED, PROJECT_LIMITS.seconds, is_promising)
 
     def when_broken(self, project: Project, seconds: float, is_promising: Callable[[SuiteRun], bool]) -> Runs:
         """Run the tests on the files that a task starts from. They are repeated only if the first run is promising."""
@@ -107,7 +108,7 @@ class Trials:
         on_result: Callable[[Candidate, bool], None] = lambda *_: None,
     ) -> list[Draft]:
         """Try the candidates on all cores, and return the first `count` that make a task. This ends the trials."""
-        kept: list[Draft] = []
+        kept, changes = list[Draft](), set[tuple[str, ...]]()
         pool, progress, tried, known_flaky = ThreadPoolExecutor(usable_cores()), ProgressNotes(), 0, 0
         started = ((candidate, pool.submit(trial, candidate)) for candidate in candidates)
         try:
@@ -116,7 +117,10 @@ class Trials:
                 candidate, future = pending.popleft()
                 draft, tried = future.result(max(self.deadline - time.monotonic(), 0)), tried + 1
                 on_result(candidate, draft is not None)
-                kept += self._steady([draft] if draft else [])
+                # A change that was picked onto another branch, or reverted and made again, is one task.
+                if draft and (change := changed_lines(draft.reference)) not in changes:
+                    changes.add(change)
+                    kept += self._steady([draft])
                 if known_flaky != len(self._flaky):
                     known_flaky, kept = len(self._flaky), self._steady(kept)
                 progress.update(f"Tried {tried} {noun}, and kept {len(kept)}")
@@ -168,6 +172,11 @@ def trials_in(sandbox: Sandbox, minutes: float) -> Iterator[Trials]:
     """Yield trials whose files and processes are gone when the block ends."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(sandbox):
         yield Trials(sandbox, Path(folder).resolve(), time.monotonic() + 60 * minutes)
+
+
+def changed_lines(diff: str) -> tuple[str, ...]:
+    """Return the lines that a diff adds and removes, with the names of their files."""
+    return tuple(re.findall(r"(?m)^[-+].*", diff))
 
 
 def _row(draft: Draft, store: str) -> dict[str, Any]:

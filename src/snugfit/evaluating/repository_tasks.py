@@ -9,10 +9,11 @@ from snugfit.data.data_report import DataReport
 from snugfit.data.repository import source_files
 from snugfit.errors import InputError
 from snugfit.evaluating.completion_tasks import completion_rows
-from snugfit.evaluating.edit_tasks import edit_rows
+from snugfit.evaluating.edit_tasks import edit_rows, held_out_commits
 from snugfit.evaluating.function_tasks import Testing, function_rows
 from snugfit.evaluating.project_bugs import BugPlanter
 from snugfit.evaluating.project_command import ProjectCommand
+from snugfit.evaluating.project_commits import CommitMiner
 from snugfit.evaluating.project_trials import trials_in
 from snugfit.files import claim_output, read_text, write_text
 from snugfit.runs import RunFolder, read_json_object
@@ -85,12 +86,10 @@ def _agent_rows(
     sandbox.require()
     command = ProjectCommand(repository, testing.command, testing.python, testing.trust)
     with trials_in(sandbox, testing.minutes) as trials:
-        drafts = BugPlanter(trials, command, repository, names, out).drafts(count, seed, holds_all_out=bool(run))
-        if not drafts:
-            raise InputError(
-                f"The tests of {repository} caught no planted bug. Check that they run the project's source, and "
-                "not an installed or compiled copy of it."
-            )
+        if kind == "commit":
+            drafts = CommitMiner(trials, command, repository, out).drafts(count, held_out_commits(run) if run else None)
+        else:
+            drafts = BugPlanter(trials, command, repository, names, out).drafts(count, seed, holds_all_out=bool(run))
         return trials.rows(drafts, out)
 
 

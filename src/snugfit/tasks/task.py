@@ -181,6 +181,7 @@ class Task:
     stub: str = ""  # code that ends in a function's signature, so that the function's body alone is an answer
     stops: tuple[str, ...] = ()  # a model that continues `stub` has left the function when it writes one of these
     suffix: str | None = None  # if there is one, the answer fills the gap between `prompt` and this
+    row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the row that it was read from
 
 
 @dataclass(frozen=True)

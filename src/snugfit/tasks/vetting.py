@@ -187,7 +187,7 @@ def _called_or_passed(statement: str) -> set[str]:
 
 def _digest(task: Task, judge: Judge) -> str:
     """Return a hash of everything that decides a task's verdicts, including snugfit's own code for them."""
-    causes: list[object] = [asdict(task), type(task.check).__name__, judge.timeout, judge.isolation]
+    causes: list[object] = [asdict(replace(task, row={})), type(task.check).__name__, judge.timeout, judge.isolation]
     causes += [sys.prefix, sys.version, _grader_digest()]
     if isinstance(task.check, Command) and task.check.repository:
         files = sorted(file for file in Path(task.check.repository).rglob("*") if file.is_file())

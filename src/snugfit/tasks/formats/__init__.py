@@ -3,6 +3,7 @@
 Each format is a module with the members of `Format`, and a place in `FORMATS`.
 """
 
+from dataclasses import replace
 from typing import Protocol
 
 from snugfit.errors import InputError
@@ -72,7 +73,7 @@ def task_from(row: Fields, place: str, number: int = 1) -> Task:
             f"{place} is not a task: its fields are {', '.join(row) or 'none'}. A task has `task_id`, `prompt`, and "
             f"`tests`, `command` or `check`, or is a row of one of these: {names}."
         )
-    return readings[0][0].task(TaskFields(row, place, number))
+    return replace(readings[0][0].task(TaskFields(row, place, number)), row=row)
 
 
 def format_of(row: Fields) -> Format | None:
