@@ -14,6 +14,10 @@ def is_held_out(row: Any) -> bool:
     return isinstance(row, dict) and "task_id" in row and str(row.get("split")).strip().lower() in _HELD_OUT
 
 
+def is_for_training(row: Any) -> bool:
+    return isinstance(row, dict) and "task_id" in row and str(row.get("split")).strip().lower() == "train"
+
+
 def for_training(tasks: list[Task], source: str) -> list[Task]:
     """Return the tasks of the file `source` that are not held out."""
     kept = [task for task in tasks if not is_held_out(task.row)]
