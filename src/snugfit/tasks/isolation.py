@@ -37,6 +37,10 @@ class Access:
     readable: tuple[str, ...] = ()
     writable: tuple[str, ...] = ()
     gpu: bool = False
+    # A folder that the scratch folder shows, and that stays unchanged: changes are kept in memory. Only bubblewrap can.
+    overlay: str | None = None
+    scratch_bytes: int = _SCRATCH_BYTES  # what a scratch folder in memory can hold
+    outlives_thread: bool = False  # whether the program goes on after the thread that started it has ended
 
 
 @dataclass(frozen=True)
@@ -69,11 +73,19 @@ class Bubblewrap(Isolation):
         words = [self.program, "--unshare-all"]
         if not self.has_own_network:
             words.append("--share-net")
-        words += ["--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
-        words += ["--dev", "/dev"]
-        size = ["--size", str(_SCRATCH_BYTES)] if self.bounds_folders else []
-        for folder in (_SCRATCH, "/tmp", "/dev/shm"):
-            words += [*size, "--tmpfs", folder]
+        words += ["--cap-drop", "ALL", "--new-session", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
+        if not access.outlives_thread:  # To Linux, the parent is a thread.
+            words.append("--die-with-parent")
+        for folder, size in {
+            _SCRATCH: access.scratch_bytes,
+            "/tmp": _SCRATCH_BYTES,
+            "/dev/shm": _SCRATCH_BYTES,
+        }.items():
+            words += ["--size", str(size), "--tmpfs", folder] if self.bounds_folders else ["--tmpfs", folder]
+        if access.overlay:
+            words += ["--ro-bind", access.overlay, f"{_SCRATCH}/lower"]
+            if os.getuid() == 0:  # Root needs this to enter a user namespace. The harness then gives it up.
+                words += ["--cap-add", "CAP_SETFCAP"]
         for path in _readable(access, [*filter(None, [access.copy]), *(["/sys"] if access.gpu else [])]):
             words += ["--ro-bind-try", path, path]
         for path in access.writable:

@@ -4,28 +4,29 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import psutil
 
 from snugfit.errors import InputError
 from snugfit.tasks.isolation import INSIDE, Access, Isolation, candidates, package_folders
+from snugfit.tasks.processes import descendants, kill_job, queued_seconds, resident_bytes
 from snugfit.tasks.trust import NO_TRUST, Trust
 
 MIB = 2**20
 _PYTHON = os.path.realpath(sys.executable)
-_STARTUP_SECONDS = 300
+STARTUP_SECONDS = 300
 _POLL_SECONDS = 0.05
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _INHERITED = ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
@@ -51,6 +52,14 @@ class Outcome:
     exceeded: str | None = None  # time, memory, processes or output
     stdout: str = ""
     stderr: str = ""
+
+
+class Started(NamedTuple):
+    """A job that is running in the sandbox."""
+
+    process: subprocess.Popen[bytes]  # the sandbox's top process
+    channel: socket.socket  # The harness reports here, in lines that start with `token`.
+    token: str
 
 
 class Sandbox:
@@ -89,18 +98,36 @@ class Sandbox:
         """Stop any programs that other threads are still running in this sandbox."""
         self._closed.set()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def run(self, job: dict[str, Any], limits: Limits, *, stdin: str = "", access: Access | None = None) -> Outcome:
         """Run a program in the sandbox, within `limits`, and return what happened.
 
         `job` tells inside/harness.py what to run, such as a shell command or an answer with its tests. When this
         returns, every process that the job started has ended.
         """
-        access, isolation = access or Access(), self.require()
         with ExitStack() as stack:
             # Unlike pipes, files never block, and the limit on file size bounds the output.
             streams: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
             streams[0].write(stdin.encode(errors="replace"))
             streams[0].seek(0)
+            with self.start(job, limits, access or Access(), [stream.fileno() for stream in streams]) as started:
+                outcome = self._watch(started, limits, streams[1:])
+            if _overflowed(streams[1:], limits):
+                outcome.exceeded = "output"
+            outcome.stdout, outcome.stderr = map(_text_of, streams[1:])
+            return outcome
+
+    @contextmanager
+    def start(self, job: dict[str, Any], limits: Limits, access: Access, descriptors: list[int]) -> Iterator[Started]:
+        """Start `job` in the sandbox, and end all its processes when the context ends. The caller enforces `limits`.
+
+        The first three `descriptors` become its standard streams, and any others keep their numbers.
+        """
+        isolation = self.require()
+        with ExitStack() as stack:
             channel, far_end = map(stack.enter_context, socket.socketpair())
             scratch = isolation.own_scratch or os.path.realpath(
                 access.workspace or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -108,36 +135,31 @@ class Sandbox:
             harness = [_PYTHON, "-SPB", str(INSIDE / "harness.py"), job["kind"], str(far_end.fileno())]
             process = subprocess.Popen(
                 [*isolation.command(access), *harness],
-                stdin=streams[0],
-                stdout=streams[1],
-                stderr=streams[2],
-                pass_fds=[far_end.fileno()],
+                stdin=descriptors[0],
+                stdout=descriptors[1],
+                stderr=descriptors[2],
+                pass_fds=[far_end.fileno(), *descriptors[3:]],
                 env=_environment(scratch, access.toolchain.path),
                 start_new_session=True,
             )
-            try:
-                far_end.close()
-                settings: dict[str, Any] = {"scratch": scratch, "packages": package_folders(), "limits": vars(limits)}
-                settings |= {"gpu": access.gpu, "copy": access.copy, "confinement": isolation.confinement(access)}
-                outcome = self._watch(process.pid, channel, job | settings, limits, streams[1:])
-            finally:
-                _kill_job(process, ends_itself=bool(isolation.own_scratch))
-            if _overflowed(streams[1:], limits):
-                outcome.exceeded = "output"
-            outcome.stdout, outcome.stderr = map(_text_of, streams[1:])
-            return outcome
+            stack.callback(kill_job, process, ends_itself=bool(isolation.own_scratch))
+            far_end.close()
+            # Only lines that start with this random token count, so the answer cannot pass by printing or by exiting.
+            token = secrets.token_hex(16)
+            settings: dict[str, Any] = {"scratch": scratch, "packages": package_folders(), "limits": vars(limits)}
+            settings |= {"gpu": access.gpu, "copy": access.copy, "confinement": isolation.confinement(access)}
+            settings |= {"overlay": bool(access.overlay), "token": token}
+            with suppress(ConnectionError, TimeoutError):
+                channel.settimeout(STARTUP_SECONDS)
+                channel.sendall(json.dumps(job | settings).encode() + b"\n")
+            yield Started(process, channel, token)
 
-    def _watch(
-        self, pid: int, channel: socket.socket, job: dict[str, Any], limits: Limits, streams: list[IO[bytes]]
-    ) -> Outcome:
-        """Send `job` to the sandboxed process `pid`, and read its reports until it ends or exceeds a limit."""
-        # Only lines that start with this random token count, so the answer cannot pass by printing or by exiting.
-        token = secrets.token_hex(16)
+    def _watch(self, started: Started, limits: Limits, streams: list[IO[bytes]]) -> Outcome:
+        """Read the reports of a job until it ends or exceeds a limit."""
+        pid, channel, token = started.process.pid, started.channel, started.token
         outcome, unread = Outcome(), b""
         began = polled = time.monotonic()
-        with suppress(ConnectionError, TimeoutError):
-            channel.settimeout(_STARTUP_SECONDS)
-            channel.sendall(json.dumps(job | {"token": token}).encode() + b"\n")
+        with suppress(ConnectionError):
             channel.settimeout(_POLL_SECONDS)
             while outcome.exit_code is None and not outcome.exceeded and not self._closed.is_set():
                 with suppress(TimeoutError):
@@ -151,76 +173,31 @@ class Sandbox:
                                 setattr(outcome, event, value)
                             elif not outcome.started:
                                 outcome.started = True
-                                began, queued_before = time.monotonic(), _queued_seconds(_descendants(pid))
+                                began, queued_before = time.monotonic(), queued_seconds(descendants(pid))
                 if outcome.exit_code is None and time.monotonic() - polled >= _POLL_SECONDS:
-                    polled, processes = time.monotonic(), _descendants(pid)
+                    polled, processes = time.monotonic(), descendants(pid)
                     elapsed = polled - began
                     if outcome.started:
                         # Waiting for a core is not the answer's fault, so it does not count.
-                        late = max(elapsed - (_queued_seconds(processes) - queued_before), elapsed / 8) > limits.seconds
+                        late = max(elapsed - (queued_seconds(processes) - queued_before), elapsed / 8) > limits.seconds
                     else:
-                        late = elapsed > _STARTUP_SECONDS
-                    outcome.exceeded = "time" if late else _exceeded(processes, streams, limits)
+                        late = elapsed > STARTUP_SECONDS
+                    outcome.exceeded = "time" if late else exceeded_by(processes, limits)
+                    if not outcome.exceeded and _overflowed(streams, limits):
+                        outcome.exceeded = "output"
         return outcome
 
 
-def _exceeded(processes: list[psutil.Process], streams: list[IO[bytes]], limits: Limits) -> str | None:
-    """Return the name of the limit, other than time, that these processes have exceeded, or None."""
+def exceeded_by(processes: list[psutil.Process], limits: Limits) -> str | None:
+    """Return "processes" or "memory" if these processes together have exceeded that limit."""
     # These are polled because Linux's limit on processes does not apply to root, and its memory limit is per process.
     if len(processes) > limits.processes:
         return "processes"
-    resident = 0
-    for member in processes:
-        with suppress(psutil.Error):
-            resident += member.memory_info().rss
-    if resident > limits.memory:
-        return "memory"
-    return "output" if _overflowed(streams, limits) else None
+    return "memory" if resident_bytes(processes) > limits.memory else None
 
 
 def _overflowed(streams: list[IO[bytes]], limits: Limits) -> bool:
     return any(os.fstat(stream.fileno()).st_size >= limits.output for stream in streams)
-
-
-def _queued_seconds(processes: list[psutil.Process]) -> float:
-    """Return the longest time that any of the processes has spent waiting for a CPU core. Only Linux reports it."""
-    waits = [0.0]
-    for member in processes:
-        with suppress(OSError):
-            waits.append(int(Path(f"/proc/{member.pid}/schedstat").read_bytes().split()[1]) / 1e9)
-    return max(waits)
-
-
-def _descendants(pid: int) -> list[psutil.Process]:
-    living = []
-    with suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
-                if child.status() != psutil.STATUS_ZOMBIE:
-                    living.append(child)
-    return living
-
-
-def _kill_job(process: subprocess.Popen[bytes], *, ends_itself: bool) -> None:
-    """Kill everything that the sandbox's top `process` has started, and then that process itself.
-
-    With `ends_itself`, it first gets a second to exit on its own.
-    """
-    # Orphaned processes become the harness's children, so they can be found only while it is alive.
-    give_up = time.monotonic() + 10
-    while (processes := _descendants(process.pid)) and time.monotonic() < give_up:
-        for member in processes:
-            with suppress(psutil.Error):
-                member.kill()
-        time.sleep(0.002)
-    # Killing bubblewrap before it has collected its child would leave a zombie, which a container may never clear.
-    with suppress(subprocess.TimeoutExpired):
-        if ends_itself:
-            process.wait(1)
-            return
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 def _text_of(stream: IO[bytes]) -> str:

@@ -1,12 +1,14 @@
 """Have the kernel confine this process and all that it starts, where bubblewrap does not. This cannot be undone."""
 # pathlib is slow to import.
-# ruff: noqa: PTH112
+# ruff: noqa: PTH102, PTH112, PTH116, PTH123
 
 import os
+import stat
 import sys
 
 from gatekeeper import Gate
 
+_NEW_USERS_AND_MOUNTS = 0x10000000 | 0x20000
 _CAPABILITIES_VERSION_3, _PR_SET_DUMPABLE = 0x20080522, 4
 _SEATBELT_RULES = (
     "(allow file-read-metadata)",  # Following a link, such as /var, needs this.
@@ -38,6 +40,28 @@ def confine(confinement: dict | None, scratch: str, gate: Gate) -> None:
     sys.path[:] = own_path
 
 
+def mount_overlay(scratch: str) -> None:
+    """Make the folder `scratch` show its subfolder `lower`, which cannot be reached or changed afterwards.
+
+    Bubblewrap can mount an overlay itself only since 0.11, and cannot bound its size.
+    """
+    import ctypes
+
+    library, user, group = ctypes.CDLL(None, use_errno=True), os.getuid(), os.getgid()
+    if library.unshare(_NEW_USERS_AND_MOUNTS):
+        raise OSError(ctypes.get_errno(), "A user namespace cannot be made")
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+    os.mkdir(f"{scratch}/upper")
+    os.mkdir(f"{scratch}/work")
+    options = f"lowerdir={scratch}/lower,upperdir={scratch}/upper,workdir={scratch}/work,userxattr"
+    if library.mount(b"overlay", scratch.encode(), b"overlay", 0, options.encode()):
+        raise OSError(ctypes.get_errno(), "An overlay cannot be mounted")
+    os.chdir(scratch)
+    _drop_capabilities()
+
+
 def _landlock(readable: list[str], writable: list[str], gate: Gate) -> None:
     import ctypes
 
@@ -50,6 +74,7 @@ def _landlock(readable: list[str], writable: list[str], gate: Gate) -> None:
         write = rules.handled_fs & ~(AccessFS.MAKE_BLOCK | AccessFS.MAKE_CHAR)
         # Programs open their streams as /dev/stdin and the like, and CUDA names its threads in /proc/self/task.
         own = ["/proc/self/fd/0", "/proc/self/fd/1", "/proc/self/fd/2", "/proc/self/task"]
+        own = [path for path in own if not stat.S_ISFIFO(os.stat(path).st_mode)]  # Landlock does not guard pipes.
         for paths, rights in (([*readable, "/proc/self"], read), ([*writable, *own], write)):
             for path in paths:
                 rules.allow_path(path, rights if os.path.isdir(path) else rights & of_files)

@@ -6,6 +6,7 @@ is started again for every answer, so it imports as little as it can.
 # pathlib is slow to import.
 # ruff: noqa: PTH103, PTH120, PTH123
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import json
 import os
@@ -19,7 +20,7 @@ from types import ModuleType, TracebackType
 sys.path.append(os.path.dirname(__file__))
 
 from answer_module import ANSWER, describe, import_answer
-from confining import confine
+from confining import confine, mount_overlay
 from gatekeeper import Gate
 
 Send = Callable[[str, object], None]
@@ -49,11 +50,13 @@ def main() -> None:
     def send(event: str, value: object) -> None:
         write(channel, f"\n{token}{dumps([event, value])}\n".encode())
 
+    if job["overlay"]:
+        mount_overlay(job["scratch"])
     if worker := os.fork():
         if (confinement := job["confinement"]) and confinement["way"] == "landlock":
             folders = [os.path.realpath(path) for path in (job["scratch"], *confinement["writable"])]
             _thread.start_new_thread(gate.keep, (list(filter(os.path.isdir, folders)), confinement["libraries"]))
-        _supervise(worker, channel, send)
+        _supervise(worker, channel, send, collects_orphans=kind == "command")
     _write_files(job)
     # The supervisor stays outside, where the answer can neither signal it nor read its memory.
     confine(job["confinement"], job["scratch"], gate)
@@ -92,19 +95,40 @@ def main() -> None:
     os._exit(0)  # This does not wait for threads that the answer left behind.
 
 
-def _supervise(worker: int, channel: int, send: Send) -> None:
+def _supervise(worker: int, channel: int, send: Send, *, collects_orphans: bool) -> None:
     """Send snugfit the exit code of the child process `worker`, once it ends.
 
     This never returns. If the socket `channel` closes, snugfit itself has been killed, so this kills all the processes
     in the sandbox.
     """
-    _thread.start_new_thread(lambda: send("exit_code", os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])), ())
+    # A program that signals its whole group must not be able to make the sandbox seem broken.
+    for number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP):
+        _signal.signal(number, _signal.SIG_IGN)
+
+    def wait() -> None:
+        while (ended := os.waitpid(-1 if collects_orphans else worker, 0))[0] != worker:
+            pass
+        send("exit_code", os.waitstatus_to_exitcode(ended[1]))
+
+    _thread.start_new_thread(wait, ())
     # The channel closes only if snugfit itself was killed, and then nobody else will clean up.
     with suppress(OSError):
         os.read(channel, 1)
     if os.getpid() != 1:
+        _kill_children()
         os.killpg(os.getpid(), 9)
     os._exit(1)
+
+
+def _kill_children() -> None:
+    """On Linux, also kill the processes that have left this one's group. As orphans, they become its children."""
+    with suppress(OSError):
+        while True:
+            with open(f"/proc/self/task/{os.getpid()}/children") as listed:
+                for child in listed.read().split():
+                    with suppress(ProcessLookupError):
+                        os.kill(int(child), 9)
+            os.waitpid(-1, os.WNOHANG)  # This raises an error once there are no children.
 
 
 def _write_files(job: dict) -> None:
