@@ -10,9 +10,9 @@ import pytest
 from runs import checkpoints, job, record, start_process, steps
 
 from snugfit.tasks import function_calls
+from snugfit.tasks.environments.toolbox import Toolbox
 from snugfit.tasks.function_calls import CallSupervisor
 from snugfit.tasks.rewards import RewardFunction
-from snugfit.tasks.tools import Toolbox
 from snugfit.training.stopping import Stopping
 
 pytestmark = pytest.mark.usefixtures("unplanned")

@@ -18,7 +18,7 @@ from snugfit.objectives.responses import after_prompt
 from snugfit.sampling.rollouts import Response, Rollouts, check_tools
 from snugfit.sampling.sampler import Generation
 from snugfit.sampling.tool_calls import Call, read_calls
-from snugfit.tasks.tools import Toolbox
+from snugfit.tasks.environments.toolbox import Toolbox
 
 FUNCTIONS = '''
 import threading

@@ -64,7 +64,7 @@ def test_sdpo_with_parallel_tool_calls(model, url):
     Path("tools.py").write_text(
         tool + f'    open({str(Path("calls").absolute())!r}, "a").write(str(n))\n    return n\n'
     )
-    schemas = snugfit.tasks.tools.Toolbox((f"{Path('tools.py').absolute()}:add",)).schemas
+    schemas = snugfit.tasks.environments.toolbox.Toolbox((f"{Path('tools.py').absolute()}:add",)).schemas
     calls = [{"type": "function", "function": {"name": "add", "arguments": {"n": n}}} for n in (1, 2)]
     turns = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": "", "tool_calls": calls}]
     turns += [{"role": "tool", "content": n} for n in "12"] + [{"role": "assistant", "content": "Done."}]

@@ -22,6 +22,15 @@ TrustRemoteCode = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Let code that comes with the model or tasks run unisolated."),
 ]
+ToolsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tools",
+        metavar="NAME",
+        help="Let the model work as an agent, with bash, python, or your function or class as file.py:name.",
+    ),
+]
+MaxTurns = Annotated[int | None, typer.Option(help="With tools, the most turns in an episode. By default 30.")]
 SandboxOption = Annotated[
     Literal["auto", "none"], typer.Option(help="With none, generated code runs with your files, keys and network.")
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result, SandboxOption, TrustRemoteCode
+from snugfit.cli.arguments import JsonFlag, MaxTurns, Result, SandboxOption, ToolsOption, TrustRemoteCode
 from snugfit.cli.generate import MODEL_HELP, BaseUrl, System, TopP
 
 
@@ -17,6 +17,8 @@ def collect(
     samples: Annotated[
         str | None, typer.Option(metavar="FILE", help="Take the answers from this JSONL of task_id and completion.")
     ] = None,
+    tools: ToolsOption = None,
+    max_turns: MaxTurns = None,
     n: Annotated[int, typer.Option("-n", help="How many answers to sample for each task.")] = 1,
     keep_all: Annotated[
         bool, typer.Option("--keep-all", help="Run no tests and keep every whole answer. The rows need only a prompt.")

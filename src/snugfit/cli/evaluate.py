@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli.arguments import JsonFlag, Result, SandboxOption, TrustRemoteCode
+from snugfit.cli.arguments import JsonFlag, MaxTurns, Result, SandboxOption, ToolsOption, TrustRemoteCode
 from snugfit.cli.generate import MODEL_HELP, BaseUrl, Raw, System, TopP
 from snugfit.console import note, warn
 from snugfit.errors import SnugfitError
@@ -41,6 +41,8 @@ def evaluate(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="With --data: a recipe key, such as data.max_length=8192."),
     ] = None,
+    tools: ToolsOption = None,
+    max_turns: MaxTurns = None,
     n: Annotated[int, typer.Option("-n", help="How many answers to sample for each task, for pass@k.")] = 1,
     temperature: Annotated[float | None, typer.Option(help="By default 0, and 0.8 when -n is above 1.")] = None,
     top_p: TopP = 1.0,

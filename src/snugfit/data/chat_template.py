@@ -53,6 +53,11 @@ class ChatTemplate:
         """Render a chat up to the point where the assistant's next answer begins."""
         return self._lay_out([*messages, {"role": "assistant"}], tools, notes, lambda _: False)[-1]
 
+    def prompt_text(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        """Return the text of `prompt` without its checks, whose cost grows with the square of the number of turns."""
+        template, shown, tools = self._adapted(messages, tools, Counter())
+        return template.render(shown, tools, True)
+
     def call_text(self, name: str, arguments: dict[str, Any], tools: list[Tool]) -> str:
         turn = call_turn(name)
         turn["tool_calls"][0]["function"]["arguments"] = arguments
@@ -95,12 +100,7 @@ class ChatTemplate:
         If the last turn is an assistant turn without `content`, the result ends with the generation prompt for that
         turn.
         """
-        template, shown = self.probe, adapted(messages, self.probe, notes)
-        if tools and (defaults := template.tool_defaults):
-            tools = [tool | {"function": tool["function"] | defaults | tool["function"]} for tool in tools]
-        if self._needs_fallback(shown, tools):
-            template = self._with_fallbacks
-            notes[FALLBACK_USED] = 1
+        template, shown, tools = self._adapted(messages, tools, notes)
         if _misleading_result(shown, template) is not None:
             shown = with_a_result_for_each_call(shown, notes)
             if (index := _misleading_result(shown, template)) is not None:
@@ -151,6 +151,18 @@ class ChatTemplate:
         if tail:
             samples[-1].append(Piece(tail, after=end))
         return samples
+
+    def _adapted(
+        self, messages: list[Message], tools: list[Tool] | None, notes: Counter[str]
+    ) -> tuple[TemplateProbe, list[Message], list[Tool] | None]:
+        """Return the template that can write this chat, with the messages and the tools in the form that it expects."""
+        shown = adapted(messages, self.probe, notes)
+        if tools and (defaults := self.probe.tool_defaults):
+            tools = [tool | {"function": tool["function"] | defaults | tool["function"]} for tool in tools]
+        if self._needs_fallback(shown, tools):
+            notes[FALLBACK_USED] = 1
+            return self._with_fallbacks, shown, tools
+        return self.probe, shown, tools
 
     def _switch_for(self, message: Message, notes: Counter[str]) -> Switch:
         """Return the template variables that turn thinking on if this answer has reasoning, and off if it has none."""

@@ -45,9 +45,9 @@ from snugfit.recipe import Recipe, RecipeSource
 from snugfit.recipe.secret_values import with_redacted_texts
 from snugfit.recipe.value_types import as_list
 from snugfit.runs import RunFolder, as_begun, as_recipe
+from snugfit.tasks.environments.toolbox import Toolbox
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks
-from snugfit.tasks.tools import Toolbox
 from snugfit.text import html_table
 
 _SUMMARY, _CHECKSUM = "summary.json", "checksum"

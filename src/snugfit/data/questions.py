@@ -21,11 +21,11 @@ from snugfit.errors import InputError
 from snugfit.files.bad_rows import BadRowError
 from snugfit.recipe import Recipe
 from snugfit.tasks.databases import database_digest, databases_in
+from snugfit.tasks.environments.toolbox import Toolbox, needs_shell
 from snugfit.tasks.formats import is_sql_task, task_from, unknown_fields
 from snugfit.tasks.grading import check_needs
 from snugfit.tasks.task import Edit, Task
 from snugfit.tasks.task_files import is_benchmark, task_rows
-from snugfit.tasks.tools import Toolbox
 from snugfit.tasks.trust import Trust
 
 _OTHER_ROWS = "Other rows need a function as objective.reward"
@@ -88,8 +88,10 @@ class Questions(RowFormats):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe.data, vocabulary=0)
-        self._are_tasks, self._has_template = recipe.objective.rows_are_tasks, recipe.data.prompt is not None
-        self._may_be_tasks = not recipe.objective.is_rewarded and not self._has_template
+        toolbox = Toolbox(recipe.objective.tools)
+        self._are_tasks = recipe.objective.rows_are_tasks and not toolbox.judges
+        self._has_template, self._has_shell = recipe.data.prompt is not None, "bash" in toolbox.locations
+        self._may_be_tasks = (toolbox.judges or not recipe.objective.is_rewarded) and not self._has_template
         self._read_here = {
             "system",
             "tools",
@@ -97,8 +99,8 @@ class Questions(RowFormats):
             *(TIME_COLUMNS if recipe.data.split_by == "time" else [recipe.data.split_by.partition(".")[0]]),
             *(name.partition(".")[0] for name in recipe.data.where),
         }
-        self._has_functions = bool(recipe.objective.reward_functions)  # A function may read any column.
-        self._tools = Toolbox(recipe.objective.tools).schemas or None
+        self._has_functions = bool(recipe.objective.reward_functions) or toolbox.judges  # They may read any column.
+        self._tools = toolbox.schemas or None
         self._trust = Trust.of(recipe)
 
     def knows_columns(self, names: Iterable[str]) -> bool:
@@ -146,6 +148,8 @@ class Questions(RowFormats):
             if not (self._are_tasks or has_database):
                 return None
             raise BadRowError(f"{error} {_OTHER_ROWS}") from None
+        if needs_shell(task) and not self._has_shell:
+            raise ColumnsError("the task is solved in a shell, which the model lacks. Add objective.tools=[bash]")
         if self._are_tasks:
             check_needs(task, self._trust)
         return task

@@ -93,6 +93,15 @@ class Renderer:
             return self.with_fallbacks().prompt_ids(chat, schemas)
         return self.text_ids(_concatenated(chat))
 
+    def prompt_text(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        """Return the text of a chat and its generation prompt. An episode calls this at each turn."""
+        assert self._template
+        return self._template.prompt_text(read_messages(messages), read_tools(tools))
+
+    def rendered_ids(self, text: str) -> list[int]:
+        """Return the ids of a text that the chat template wrote."""
+        return self.codec.join([Piece(text)])
+
     def text_ids(self, text: str) -> list[int]:
         """Return the ids of raw text that the model is to continue."""
         return self.codec.join(self._text_pieces(text, supervised=False))

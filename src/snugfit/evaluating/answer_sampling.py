@@ -2,15 +2,16 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from snugfit.console import note
 from snugfit.errors import DoesNotFitError, InputError
+from snugfit.evaluating.agents import Agent, Assignment
 from snugfit.evaluating.answers import Prompting, TaskAnswer
 from snugfit.sampling.connection import RefusedError
-from snugfit.sampling.sampler import BatchSampler
+from snugfit.sampling.sampler import BatchSampler, with_system
 from snugfit.tasks.answer_limit import CutAnswer
 from snugfit.tasks.gaps import cut_to_gap
 from snugfit.tasks.task import Task
@@ -23,7 +24,7 @@ _PATIENCE = {"promising": 6, "doubtful": 2}
 
 def sample_answers(
     sampler: Callable[[], BatchSampler], tasks: Sequence[Task], prompting: Prompting, file: Path
-) -> Iterator[TaskAnswer]:
+) -> Generator[TaskAnswer, None, None]:
     """Yield `prompting.n` answers to each task. Those that are saved in `file` come first, and the rest are sampled.
 
     New answers are appended to `file`. `sampler` is a function that returns the model's sampler. It is called only if
@@ -62,13 +63,16 @@ class _Sampling:
         self._missing = {(task.task_id, sample): task for task in tasks for sample in range(prompting.n)}
         self._cut: dict[_Key, TaskAnswer] = {}  # Each of these waits to be sampled again, with its `next_limit`.
 
-    def answers(self) -> Iterator[TaskAnswer]:
+    def answers(self) -> Generator[TaskAnswer, None, None]:
         for answer in read_saved_answers(self._file):
             if self._missing.pop(answer.key, None):
                 yield answer
         earlier = read_saved_answers(cut_answers_file(self._file))
         self._cut = {answer.key: answer for answer in earlier if answer.key in self._missing}
         new = [key for key in self._missing if key not in self._cut]
+        if self._prompting.agent:
+            yield from self._play(self._prompting.agent, new)
+            return
         yield from self._sample(new, self._prompting.settings.max_new_tokens)
 
         kinds = defaultdict(list)
@@ -78,6 +82,24 @@ class _Sampling:
             note(f"{len(self._cut)} answers are unfinished, and get more tokens. --max-new-tokens sets a fixed limit.")
         for kind, keys in kinds.items():
             yield from self._sample_longer(keys, _PATIENCE[kind])
+
+    def _play(self, agent: Agent, keys: list[_Key]) -> Iterator[TaskAnswer]:
+        if not keys:
+            return
+        prompting, assignments = self._prompting, []
+        for key in keys:
+            task = self._missing[key]
+            assignments.append(
+                Assignment(task, with_system(task.messages, prompting.system), prompting.seed_of(task, key[1]))
+            )
+        for index, episode in agent.play(self._sampler(), prompting.settings, assignments):
+            answer = TaskAnswer(*keys[index], episode.answer, episode.finish_reason, messages=episode.messages)
+            if isinstance(episode.judged, str):
+                yield self._keep(replace(answer, completion=episode.judged))
+            elif episode.judged.status == "grader_error":  # It is not saved, so that the same command plays it again.
+                yield replace(answer, verdict=asdict(episode.judged))
+            else:
+                yield self._keep(replace(answer, verdict=asdict(episode.judged)))
 
     def _sample_longer(self, keys: list[_Key], patience: int) -> Iterator[TaskAnswer]:
         """Sample the cut-off answers `keys` again with higher limits on tokens, in batches of growing size.
@@ -150,7 +172,7 @@ class _Sampling:
 
 
 def _append(answer: TaskAnswer, file: Path) -> None:
-    optional = ("reasoning", "limit", "next_limit")
+    optional = ("reasoning", "limit", "next_limit", "messages", "verdict")
     line = {key: value for key, value in asdict(answer).items() if value or key not in optional}
     with file.open("a", encoding="utf-8") as stream:
         stream.write(json.dumps(line) + "\n")

@@ -4,16 +4,19 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snugfit.console import ProgressNotes, warn
+from snugfit.data.examples import Message
 from snugfit.data.reasoning import REASONING_KEYS, opens_think
 from snugfit.errors import InputError
+from snugfit.evaluating.agents import Agent
 from snugfit.evaluating.scores import SampleResult, count_cut_off
 from snugfit.files.rows import read_all_rows
-from snugfit.sampling.sampler import Gap, Prompt, SamplingSettings, with_system
+from snugfit.sampling.episodes import REFUSED
+from snugfit.sampling.sampler import Gap, Prompt, SamplingSettings, ToolChat, with_system
 from snugfit.tasks.formats.fields import id_text
 from snugfit.tasks.gaps import stops_of
 from snugfit.tasks.grading import Grader
@@ -23,7 +26,6 @@ if TYPE_CHECKING:
     from snugfit.data.rendering import Renderer
 
 _FAULTS_NAMED = 10
-_REFUSED = Verdict("grader_error", "The server refused the prompt, so there is no answer to grade.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class TaskAnswer:
     # An answer that is to be sampled again has the limit on tokens at which it was cut, and the one that it gets next.
     limit: int | None = None
     next_limit: int | None = None
+    # An episode has its turns after the prompt. Its `completion` is what the tests judge, such as a diff.
+    messages: list[Message] = field(default_factory=list)
+    verdict: dict[str, Any] | None = None  # the fields of a `Verdict`, if the environment gave one
+
+    @property
+    def turns(self) -> int:
+        return sum(message.get("role") == "assistant" for message in self.messages) or 1
 
     @property
     def key(self) -> tuple[str, int]:
@@ -57,9 +66,12 @@ class Prompting:
     can_infill: bool = True
     raises_limit: bool = False  # whether an unfinished answer gets more tokens than `settings` give it
     opens_reasoning: bool = False  # whether the chat template ends a prompt with the tag that opens reasoning
+    agent: Agent | None = None  # If there is one, each answer is an episode.
 
     def for_model(self, renderer: "Renderer | None") -> "Prompting":
         """Return these options with the kinds of prompt that a local model supports. A server has no `renderer`."""
+        if self.agent:
+            self.agent.check(renderer)
         if renderer is None:
             return self
         chat = [{"role": "user", "content": "Hello."}]
@@ -79,6 +91,8 @@ class Prompting:
 
         Otherwise it gets the task as a chat or as a fill-in-the-middle prompt.
         """
+        if self.agent:
+            return False
         if isinstance(task.check, Edit):
             return True
         if task.suffix is not None:
@@ -86,6 +100,8 @@ class Prompting:
         return bool(task.stub) and (self.raw or not self.has_chat_template)
 
     def prompt(self, task: Task) -> Prompt:
+        if self.agent:
+            return ToolChat(with_system(task.messages, self.system), self.agent.toolbox.schemas)
         if self.continues(task):
             return task.prompt
         if task.suffix is not None:
@@ -127,9 +143,20 @@ def read_answers(file: Path, tasks: Sequence[Task]) -> list[TaskAnswer]:
             raise InputError(f"{place}: `completion` is missing or is not text. Give the model's answer there.")
         reasoning = next((row[key] for key in REASONING_KEYS if row.get(key) and isinstance(row[key], str)), "")
         reason = reason if isinstance(reason, str) else None
-        answers.append(TaskAnswer(task_id, counts[task_id], completion, reason, reasoning))
+        answers.append(TaskAnswer(task_id, counts[task_id], completion, reason, reasoning, **_episode_in(row)))
         counts[task_id] += 1
     return answers
+
+
+def _episode_in(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the `messages` and the `verdict` of a row that holds an episode as snugfit saves it, and else nothing."""
+    messages, verdict = row.get("messages"), row.get("verdict")
+    if not (isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)):
+        return {}
+    if messages[0].get("role") != "assistant":
+        return {}
+    is_verdict = isinstance(verdict, dict) and verdict.keys() == {one.name for one in fields(Verdict)}
+    return {"messages": messages, "verdict": verdict if is_verdict else None}
 
 
 def grade_all(
@@ -143,14 +170,15 @@ def grade_all(
     positions = {task.task_id: position for position, task in enumerate(tasks)}
     progress, pending, results = ProgressNotes(), [], []
     for answer in answers:
-        is_refused = answer.finish_reason == "refused"
+        is_judged = answer.verdict or answer.finish_reason == "refused"
         pending.append(
-            (answer, None if is_refused else grader.submit(tasks[positions[answer.task_id]], answer.completion))
+            (answer, None if is_judged else grader.submit(tasks[positions[answer.task_id]], answer.completion))
         )
         progress.update(f"{prefix}sampled {len(pending)} of {total} answers")
     for answer, future in pending:
-        verdict = asdict(future.result() if future else _REFUSED)
-        verdict |= {"finish_reason": answer.finish_reason, "is_empty": not answer.completion.strip()}
+        verdict = asdict(future.result()) if future else dict(answer.verdict or asdict(REFUSED))
+        verdict |= {"finish_reason": answer.finish_reason, "turns": answer.turns}
+        verdict["is_empty"] = not (answer.messages or answer.completion.strip())
         results.append(SampleResult(answer.task_id, answer.sample, **verdict))
         progress.update(f"{prefix}graded {len(results)} of {total} answers")
     results.sort(key=lambda result: (positions[result.task_id], result.sample))

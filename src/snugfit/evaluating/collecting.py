@@ -11,23 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.console import ProgressNotes, note, warn
-from snugfit.data.formats import RowFormats
+from snugfit.data.examples import Message
 from snugfit.data.reasoning import split_reasoning
 from snugfit.errors import InputError, SnugfitError, os_errors_explained
+from snugfit.evaluating.agents import Tools, agent_with
 from snugfit.evaluating.answers import Prompting, TaskAnswer, grade_all, read_answers
-from snugfit.evaluating.evaluation import check_options, prompting_for, sampling_settings
+from snugfit.evaluating.bare_prompts import load_tasks_or_prompts
+from snugfit.evaluating.evaluation import check_options, prompting_for, sampling_settings, with_agent
 from snugfit.evaluating.saved_answers import SavedAnswers, default_folder
 from snugfit.files import claim_output
-from snugfit.files.bad_rows import BadRowError
 from snugfit.files.writing import new_file
-from snugfit.recipe.schema import Data
 from snugfit.sampling.client import Client
 from snugfit.sampling.sampler import SamplingSettings, with_system
 from snugfit.signals import interrupted_by
-from snugfit.tasks.formats import task_from
-from snugfit.tasks.formats.fields import id_text
+from snugfit.tasks.environments.toolbox import needs_shell
 from snugfit.tasks.grading import Grader, check_gradable
-from snugfit.tasks.task import Exact, Task
+from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of, task_rows
 from snugfit.tasks.trust import SandboxChoice, Trust
 
@@ -56,6 +55,8 @@ def collect(
     tasks: str,
     out: str,
     samples: str | None = None,
+    tools: Tools = (),
+    max_turns: int | None = None,
     n: int = 1,
     keep_all: bool = False,
     temperature: float | None = None,
@@ -78,19 +79,21 @@ def collect(
         raise InputError("Give either a MODEL to sample from, or --samples FILE with answers to choose from.")
     if keep_all and timeout is not None:
         raise InputError("--keep-all runs no tests, so --timeout has no effect. Leave one of them out.")
-    if max_new_tokens is None:
-        max_new_tokens = _MAX_NEW_TOKENS if model else SamplingSettings.max_new_tokens
-    prompting = Prompting(sampling_settings(max_new_tokens, temperature, top_p, n), n, seed, system if model else None)
+    usual_limit = _MAX_NEW_TOKENS if model else SamplingSettings.max_new_tokens
+    tokens = usual_limit if max_new_tokens is None else max_new_tokens
+    prompting = Prompting(sampling_settings(tokens, temperature, top_p, n), n, seed, system if model else None)
     check_options(prompting, limit, timeout, base_url, [model] if model else [])
     destination = Path(out).expanduser()
     if destination.is_symlink():  # The rows go into the file that it points to, and the link stays.
         destination = destination.resolve()
     _check_destination(destination, inputs=[tasks, samples])
     trust = Trust(sandbox, trust_remote_code)
+    agent = agent_with(tools, max_turns, trust, timeout)
     with interrupted_by([signal.SIGTERM]), ExitStack() as held:
         held.enter_context(claim_output(destination, remedy="Choose another --out.", is_ours=_holds_collected_rows))
-        every_task = _read_tasks(tasks, keep_all)
+        every_task = _read_tasks(tasks, keep_all or agent.toolbox.judges)
         chosen = every_task[:limit]
+        prompting = with_agent(prompting, agent, chosen, max_turns, max_new_tokens)
         if not keep_all:
             check_gradable(chosen, trust)
 
@@ -167,12 +170,10 @@ def _chat_in(line: bytes) -> bytes:
     return line
 
 
-def _read_tasks(source: str, keep_all: bool) -> list[Task]:
-    rows = task_rows(source, "train")  # A file that cannot be read gets no advice about prompts.
-    if keep_all:
-        tasks = [_task_or_prompt(row, place, number) for number, (place, row) in enumerate(rows, 1)]
-        if repeated := [name for name, count in Counter(task.task_id for task in tasks).items() if count > 1]:
-            raise InputError(f"{source}: several rows have the id {repeated[0]}. Give each row its own, or none.")
+def _read_tasks(source: str, takes_prompts: bool) -> list[Task]:
+    task_rows(source, "train")  # A file that cannot be read gets no advice about prompts.
+    if takes_prompts:
+        tasks = load_tasks_or_prompts(source, "train")
     else:
         try:
             tasks = load_tasks(source, "train")
@@ -184,27 +185,6 @@ def _read_tasks(source: str, keep_all: bool) -> list[Task]:
             "infilling, train on the source tree with data.fim."
         )
     return tasks
-
-
-def _task_or_prompt(row: dict[str, Any], place: str, number: int) -> Task:
-    """Convert `row` to a task for `collect --keep-all`, which grades nothing.
-
-    A row that has only a prompt is accepted too. It becomes a task with a placeholder check.
-    """
-    try:
-        return task_from(row, place, number)
-    except InputError:
-        formats = RowFormats(Data(), vocabulary=0)
-    try:
-        messages = formats.with_system(row, formats.prompt(row, Counter()) or [])
-    except BadRowError as error:
-        raise InputError(f"{place}: {error}. Correct the row.") from None
-    while messages and messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    if not messages or messages[-1]["role"] == "system" or not messages[-1]["content"].strip():
-        raise InputError(f"{place} has no prompt. Give it `prompt` or `messages`.")
-    name = row.get("task_id")
-    return Task(id_text(number if name in (None, "") else name, place), messages[-1]["content"], messages, Exact())
 
 
 def _graded(
@@ -220,7 +200,7 @@ def _graded(
 def _without_grading(answers: Iterable[TaskAnswer], total: int) -> list[tuple[TaskAnswer, str]]:
     progress, kept = ProgressNotes(), []
     for answer in answers:
-        kept.append((answer, "passed"))
+        kept.append((answer, "error" if answer.finish_reason == "environment" else "passed"))
         progress.update(f"sampled {len(kept)} of {total} answers")
     return kept
 
@@ -241,30 +221,47 @@ def _rows(
     rows, wrong = [], []
     for answer, status in sorted(verdicts, key=lambda pair: (places[pair[0].task_id], pair[0].sample)):
         task = tasks[places[answer.task_id]]
-        reasoning, content = split_reasoning(answer.completion, is_open=True) or ("", answer.completion)
-        if prompting.continues(task):  # The model went on from the unfinished code, so it wrote only the end.
-            content = f"```{task.language}\n{task.prompt}{content.rstrip()}\n```"
-        reasoning = "\n\n".join(filter(None, [answer.reasoning.strip("\n"), reasoning]))
-        turn = {"role": "assistant", "content": content}
-        if reasoning:
-            turn["reasoning_content"] = reasoning
-        messages = [*with_system(task.messages, system), turn]
-        row = {"task_id": task.task_id, "sample": answer.sample, "messages": messages}
+        turns = answer.messages or [_turn_of(answer, task, prompting)]
+        row = {
+            "task_id": task.task_id,
+            "sample": answer.sample,
+            "messages": [*with_system(task.messages, system), *turns],
+        }
+        if prompting.agent:
+            row["tools"] = prompting.agent.toolbox.schemas
+        key = task.task_id, json.dumps(turns)
         if answer.finish_reason == "refused":
             dropped["refused"] += 1
-        elif answer.finish_reason == "length":  # Training would add an end token where the model did not stop.
+        elif answer.finish_reason in ("length", "turns"):  # Training would end the answer where the model did not.
             dropped["cut_off"] += 1
         elif status != "passed":
             dropped[status] += 1
             if status == "failed":
                 wrong.append(row)
-        elif not content.strip():
+        elif len(turns) == 1 and not turns[0]["content"].strip():
             dropped["empty"] += 1
-        elif (task.task_id, reasoning, content) in seen:
+        elif key in seen:
             dropped["repeated"] += 1
         else:
-            seen.add((task.task_id, reasoning, content))
+            seen.add(key)
             rows.append(row)
     if dropped["cut_off"]:
-        warn(f"{dropped['cut_off']} answers were cut off, and are not kept. Raise --max-new-tokens to get them whole.")
+        options = "--max-new-tokens or --max-turns" if prompting.agent else "--max-new-tokens"
+        warn(f"{dropped['cut_off']} answers were cut off, and are not kept. Raise {options} to get them whole.")
     return rows, wrong
+
+
+def _turn_of(answer: TaskAnswer, task: Task, prompting: Prompting) -> Message:
+    """Return an answer that is not an episode as the assistant's turn of a chat."""
+    if needs_shell(task):
+        raise InputError(
+            f"The answer to {task.task_id} has no `messages`, so it does not show how to work in the shell. Give a "
+            "MODEL, or the samples that `snugfit eval` saved."
+        )
+    reasoning, content = split_reasoning(answer.completion, is_open=True) or ("", answer.completion)
+    if prompting.continues(task):  # The model went on from the unfinished code, so it wrote only the end.
+        content = f"```{task.language}\n{task.prompt}{content.rstrip()}\n```"
+    turn = {"role": "assistant", "content": content}
+    if reasoning := "\n\n".join(filter(None, [answer.reasoning.strip("\n"), reasoning])):
+        turn["reasoning_content"] = reasoning
+    return turn

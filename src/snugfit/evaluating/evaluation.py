@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 from snugfit.console import note
 from snugfit.errors import InputError, os_errors_explained
+from snugfit.evaluating.agents import Agent, Tools, agent_with, suited_to
 from snugfit.evaluating.answers import Prompting, TaskAnswer, grade_all, read_answers
+from snugfit.evaluating.bare_prompts import load_tasks_or_prompts
 from snugfit.evaluating.edit_scores import edit_scores
 from snugfit.evaluating.saved_answers import SavedAnswers, default_folder
 from snugfit.evaluating.scores import (
@@ -28,6 +30,7 @@ from snugfit.evaluating.scores import (
 )
 from snugfit.evaluating.summary_files import claim_summary, save_summary
 from snugfit.files.python_rows import as_passing_file
+from snugfit.recipe.objective_records import AGENT_TOKENS
 from snugfit.recipe.resolving import Overrides, read_overrides
 from snugfit.runs import find_loadable
 from snugfit.runs.locating import base_of, check_base
@@ -59,6 +62,8 @@ def evaluate(
     data: Rows | None = None,
     samples: Location | None = None,
     against: Location | None = None,
+    tools: Tools = (),
+    max_turns: int | None = None,
     n: int = 1,
     temperature: float | None = None,
     top_p: float = 1.0,
@@ -81,6 +86,7 @@ def evaluate(
     `against` is a second model or file of answers to compare with, or "base" for the model that `model` was tuned from.
     `n` answers are sampled for each task. Unless a temperature is given, one answer is sampled greedily, and several at
     a temperature of 0.8. Unless `max_new_tokens` is given, an answer that is unfinished after 512 tokens gets more.
+    With `tools`, each answer is an episode of up to `max_turns` turns, and `max_new_tokens` limits the whole of it.
 
     `data` holds given answers, pairs or source files, which are scored in one forward pass without sampling. `measure`
     then names what decides a comparison, and `overrides` are recipe keys that say how the rows are read.
@@ -90,7 +96,7 @@ def evaluate(
     if data is not None:
         from snugfit.evaluating.data_evaluation import evaluate_data  # Grading a file of samples needs no torch.
 
-        sampling = (samples, temperature, max_new_tokens, timeout, out, base_url, batch_size)
+        sampling = (samples, tools or None, max_turns, temperature, max_new_tokens, timeout, out, base_url, batch_size)
         if any(one is not None for one in sampling) or (n, top_p, seed, raw, sandbox) != (1, 1.0, 0, False, "auto"):
             raise InputError(
                 "--data samples nothing and runs no code, so it takes only --against, --measure, --set, --system, "
@@ -113,16 +119,20 @@ def evaluate(
     against_file = Path(against).expanduser() if against and Path(against).expanduser().is_file() else None
     models = [name for name in (model, None if against_file else against) if name is not None]
     check_options(prompting, limit, timeout, base_url, models)
-    prompting = replace(prompting, raises_limit=max_new_tokens is None)
+    prompting, trust = replace(prompting, raises_limit=max_new_tokens is None), Trust(sandbox, trust_remote_code)
+    agent = agent_with(tools, max_turns, trust, timeout)
 
     with as_passing_file(tasks, "tasks") as task_file:
         if not isinstance(task_file, str):
             raise InputError("`tasks` is not one set of tasks. Give a file, a Hub id, a list of dicts or a Dataset.")
-        name, every_task = name_of(task_file), load_tasks(task_file)
+        name, every_task = (
+            name_of(task_file),
+            (load_tasks_or_prompts if agent.toolbox.judges else load_tasks)(task_file),
+        )
     own_file = Path(samples).expanduser() if samples else None
     given = {file: read_answers(file, every_task) for file in (own_file, against_file) if file}
     chosen = _answered_in_all(every_task, list(given.values()))[:limit]
-    trust = Trust(sandbox, trust_remote_code)
+    prompting = with_agent(prompting, agent, chosen if models else None, max_turns, max_new_tokens)
     check_gradable(chosen, trust)
     connect = partial(Client, system=system, batch_size=batch_size, trust_remote_code=trust_remote_code)
     clients = [
@@ -211,6 +221,24 @@ def sampling_settings(max_new_tokens: int, temperature: float | None, top_p: flo
     return SamplingSettings(max_new_tokens, temperature, top_p)
 
 
+def with_agent(
+    prompting: Prompting, agent: Agent, tasks: list[Task] | None, max_turns: int | None, max_new_tokens: int | None
+) -> Prompting:
+    """Return `prompting` for episodes, if the agent has tools or the `tasks` need a shell.
+
+    `tasks` is None if nothing is to be sampled. The last two arguments are the user's options, where they were given.
+    """
+    suited = suited_to(agent, tasks or [])
+    if suited is None or tasks is None:
+        if max_turns:
+            raise InputError("--max-turns is for a MODEL that has --tools. Add those, or leave it out.")
+        return prompting
+    if prompting.raw:
+        raise InputError("--raw sends the text alone, so the model could call no tool. Leave it out.")
+    settings = replace(prompting.settings, max_new_tokens=max_new_tokens or AGENT_TOKENS)
+    return replace(prompting, settings=settings, raises_limit=False, agent=suited)
+
+
 def check_options(
     prompting: Prompting, limit: int | None, timeout: float | None, base_url: str | None, models: list[Location]
 ) -> None:
@@ -245,6 +273,9 @@ def _settings_as_json(prompting: Prompting) -> dict[str, object]:
     sampling = {key: value for key, value in asdict(prompting.settings).items() if key != "stop"}
     if prompting.raises_limit:
         sampling["max_new_tokens"] = "auto"
+    if prompting.agent:
+        sampling |= {"tools": [tool.rpartition(":")[2] for tool in prompting.agent.tools]}
+        sampling |= {"max_turns": prompting.agent.max_turns}
     return {"n": prompting.n, **sampling, "seed": prompting.seed, "system": prompting.system, "raw": prompting.raw}
 
 

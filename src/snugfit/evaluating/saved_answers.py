@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -44,11 +44,13 @@ class SavedAnswers:
             note(f"Sampling from {self._client.model}")
             if working.exists():
                 note(f"Reusing the samples in {working}")
-            yield sample_answers(lambda: self._client.sampler, tasks, self._prompting, working)
+            with closing(sample_answers(lambda: self._client.sampler, tasks, self._prompting, working)) as answers:
+                yield answers
             if self._client.url:
                 self._finish(working, len(tasks) * self._prompting.n)
 
     def _finish(self, working: Path, asked_for: int) -> None:
+        working.touch()  # It is missing if no episode could be judged.
         self.file = unused_name(self.file, like=working)
         if len(read_saved_answers(working)) > asked_for:  # A larger job was stopped, and can still be finished.
             with new_file(self.file) as partial:
@@ -79,6 +81,8 @@ def _key(client: Client, prompting: Prompting, tasks: Sequence[Task]) -> str:
     causes = [_model_identity(client), asdict(prompting.settings), prompting.seed, prompts]
     if prompting.raises_limit:
         causes.append("auto")
+    if prompting.agent:
+        causes.append(prompting.agent.identity(tasks))
     return hashlib.sha256(json.dumps(causes, default=str).encode()).hexdigest()[:10]
 
 

@@ -1,6 +1,7 @@
 """Word an evaluation's results, for a terminal or a notebook."""
 
 from collections import Counter
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ def score_lines(evaluation: "Evaluation", task_file: str) -> list[tuple[str, str
     lines += _cut_off_lines(evaluation.cut_off, "the")
     if evaluation.empty:
         lines.append(("empty", f"{evaluation.empty} of the answers have no text"))
+    if evaluation.settings and "tools" in evaluation.settings:
+        turns = fmean(result.turns for result in evaluation.results)
+        limited = sum(result.finish_reason == "turns" for result in evaluation.results)
+        lines.append(("turns", f"{turns:.1f} on average; {limited} episodes reached --max-turns"))
     lines.append(("answers", ", ".join(f"{count} {status}" for status, count in statuses.most_common())))
     for result in [result for result in evaluation.results if result.status != "passed"][:_FAILURES_SHOWN]:
         first = result.feedback.partition("\n\n")[0].replace("\n", "; ")

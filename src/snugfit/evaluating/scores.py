@@ -36,6 +36,7 @@ class SampleResult:
     similarity: float | None = None
     reward: float | None = None  # the score that an environment gave, if it judged the episode itself
     is_empty: bool = False
+    turns: int = 1
 
 
 @dataclass(frozen=True)

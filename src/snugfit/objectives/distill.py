@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -55,9 +56,11 @@ class Distill(Objective):
         form = self._format = self._format or teachers.teacher_format(self.recipe, rollouts.renderer)
         has_tools, samples, rewritten = bool(self.settings.tools), [], []
         for index, group in zip(rows, groups, strict=True):
-            prompt = form.prompt(group[0].prompt, split.question(index), has_tools)
-            rewritten += [form.sample(prompt, response) for response in group]
-            samples += [attempt(after_prompt(response.prompt, response), response, 1.0) for response in group]
+            branches = [branch for response in group for branch in response.branches]
+            for ids, alike in groupby(branches, key=lambda branch: branch.prompt):
+                prompt = form.prompt(ids, split.question(index), has_tools)
+                rewritten += [form.sample(prompt, branch) for branch in alike]
+            samples += [attempt(after_prompt(branch.prompt, branch), branch, 1.0) for branch in branches]
         samples = [replace(one, rewritten=read, ends=form.ends) for one, read in zip(samples, rewritten, strict=True)]
         if self.settings.teacher_url:
             scores = rollouts.spread(partial(self._served.score, rollouts.while_waiting), samples)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,10 +18,12 @@ from snugfit.model.head import log_softmax
 from snugfit.sampling.decoding.padded import PaddedBatch
 from snugfit.sampling.decoding.slots import SlotBatch
 from snugfit.sampling.decoding.trusting import trusted_way
-from snugfit.sampling.sampler import Generation, OnText, Prompt, SamplingSettings, ids_of, is_chat
+from snugfit.sampling.sampler import Generation, OnText, Prompt, Request, SamplingSettings, ids_of, is_chat
 
 if TYPE_CHECKING:
     from snugfit.data.rendering import Renderer
+
+Admit = Callable[[int], list[Request]]
 
 
 @dataclass
@@ -64,9 +66,14 @@ class LocalSampler:
         self._is_keeping = False
         self._kept: SlotBatch | None = None
 
+    @property
+    def length(self) -> int | None:
+        """The most tokens in a prompt and its answer. For vLLM's sampler, that can be less than the model's context."""
+        return self.context
+
     @contextmanager
     def keeping_cache(self) -> Iterator[None]:
-        """Keep the KV cache throughout this context, so that a prompt that continues an earlier answer reuses it.
+        """Keep the KV cache throughout this context, so that a request reuses that of the last with its number.
 
         The model's weights must not change meanwhile.
         """
@@ -75,6 +82,11 @@ class LocalSampler:
             yield
         finally:
             self._is_keeping, self._kept = False, None
+
+    def keep_only(self, numbers: Container[int]) -> None:
+        """Free the kept cache of every request whose number is not among `numbers`."""
+        if self._kept:
+            self._kept.paused = {number: slot for number, slot in self._kept.paused.items() if number in numbers}
 
     def sample(
         self, prompts: Sequence[Prompt], settings: SamplingSettings, seeds: Sequence[int] | None = None
@@ -100,22 +112,45 @@ class LocalSampler:
         limits = limits or [settings.max_new_tokens] * len(prompts)
         ids = [self._ids_of(prompt) for prompt in prompts]
         # Batching similar lengths wastes little padding. With the longest first, a shortage of memory shows at once.
-        waiting = sorted(range(len(prompts)), key=lambda index: (-len(ids[index]), ids[index]))
-        longest = min(max(map(sum, zip(map(len, ids), limits, strict=True)), default=0), self.context or math.inf)
-        while waiting:
-            size, order = min(self.batch_size, len(waiting)), list(waiting)
-            answers = (self._start(prompts[index], ids[index], limits[index], seeds[index]) for index in order)
+        order = sorted(range(len(prompts)), key=lambda index: (-len(ids[index]), ids[index]))
+        waiting = (Request(index, prompts[index], seeds[index], limits[index]) for index in order)
+        longest = max(map(sum, zip(map(len, ids), limits, strict=True)), default=0)
+        for request, generation in self.as_admitted(
+            lambda room: list(islice(waiting, room)), len(prompts), longest, settings, on_text
+        ):
+            yield request.number, generation
+
+    def as_admitted(
+        self, admit: Admit, most: int, longest: int, settings: SamplingSettings, on_text: OnText | None = None
+    ) -> Iterator[tuple[Request, Generation]]:
+        """Sample the requests that `admit` gives, and yield each answer as soon as it is finished.
+
+        `admit` is called with the number of free places before a decoding step. Sampling ends when it gives nothing and
+        no answer is under way. At most `most` run at once, and none is longer than `longest` tokens with its prompt.
+        """
+        unfinished: dict[int, Request] = {}
+        again: list[Request] = []  # These were under way when the memory ran out.
+
+        def take(room: int) -> list[Request]:
+            taken = again[:room] or admit(room)
+            del again[:room]
+            unfinished.update((request.number, request) for request in taken)
+            return taken
+
+        while size := min(self.batch_size, most):
             try:
-                for number, generation in self._run(answers, size, int(longest), settings, on_text):
-                    waiting.remove(order[number])
-                    yield order[number], generation
+                for number, generation in self._run(
+                    take, size, min(longest, self.context or longest), settings, on_text
+                ):
+                    yield unfinished.pop(number), generation
+                return
             except (RuntimeError, MemoryError) as error:
                 self._kept = None
                 if not is_out_of_memory(error):
                     raise
                 if size == 1:
                     raise DoesNotFitError("Sampling one answer ran out of memory. Ask for fewer tokens.") from None
-                self.batch_size = size // 2
+                self.batch_size, again = size // 2, list(unfinished.values())
                 warn(f"Sampling ran out of memory, and goes on with {self.batch_size} answers at a time.")
 
     def complete(
@@ -133,10 +168,11 @@ class LocalSampler:
             )
         return tuple(ids)
 
-    def _start(self, prompt: Prompt, ids: tuple[int, ...], limit: int, seed: int) -> _Answer:
-        room = self.context - len(ids) if self.context else limit
-        generator = torch.Generator().manual_seed(seed % 2**63)
-        return _Answer(ids, is_chat(prompt), min(limit, room), generator)
+    def _start(self, request: Request) -> _Answer:
+        ids = self._ids_of(request.prompt)
+        room = self.context - len(ids) if self.context else request.limit
+        generator = torch.Generator().manual_seed(request.seed % 2**63)
+        return _Answer(ids, is_chat(request.prompt), min(request.limit, room), generator)
 
     def _batch_for(self, size: int, tokens: int) -> SlotBatch | PaddedBatch:
         if self._kept and self._kept.size >= size and self._kept.capacity >= tokens:
@@ -151,25 +187,28 @@ class LocalSampler:
 
     @torch.no_grad()
     def _run(
-        self, answers: Iterator[_Answer], size: int, tokens: int, settings: SamplingSettings, on_text: OnText | None
+        self, admit: Admit, size: int, tokens: int, settings: SamplingSettings, on_text: OnText | None
     ) -> Iterator[tuple[int, Generation]]:
-        """Generate the `answers`, `size` at a time, and yield each with its index as soon as it is finished.
+        """Answer the requests that `admit` gives, `size` at a time, and yield each with its number when it is done.
 
         `tokens` is the greatest length that a prompt and its answer can have together.
         """
-        waiting = enumerate(answers)
         running: dict[int, tuple[_Answer, int]] = {}  # Each answer is paired with its row in the batch.
         with _evaluating(self.model):
             batch = self._batch_for(size, tokens)
             while True:
-                new = dict(islice(waiting, size - len(running) if batch.admits_at_any_step or not running else 0))
+                room = size - len(running) if batch.admits_at_any_step or not running else 0
+                new = {request.number: self._start(request) for request in (admit(room) if room else [])}
                 if not running and not new:
                     return
                 # Answers share a row of the batch for as long as they are the same, which in code is often long.
                 branches = sorted({(row, answer.ids[-1]) for answer, row in running.values()})
                 prompts = list(dict.fromkeys(answer.prompt for answer in new.values()))
                 with without_cudnn_attention():
-                    logits, rows = batch.step(branches, prompts)
+                    if self._kept:
+                        logits, rows = self._kept.step(branches, prompts, {at: one.prompt for at, one in new.items()})
+                    else:
+                        logits, rows = batch.step(branches, prompts)
                 of_branch, of_prompt = (
                     dict(zip(branches, rows, strict=False)),
                     dict(zip(prompts, rows[len(branches) :], strict=True)),
@@ -181,9 +220,11 @@ class LocalSampler:
                 _draw(
                     logits[[row for _, row in running.values()]], [answer for answer, _ in running.values()], settings
                 )
-                for number, (answer, _) in list(running.items()):
+                for number, (answer, row) in list(running.items()):
                     if reason := self._finish_reason(answer, settings):
                         del running[number]
+                        if self._kept:
+                            self._kept.paused[number] = row
                         text, seconds = self._text(answer, settings), time.perf_counter() - answer.began
                         counts = len(answer.prompt), len(answer.ids)
                         yield number, Generation(text, reason, *counts, seconds, answer.ids, answer.logprobs)

@@ -7,7 +7,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -19,7 +19,7 @@ from snugfit.console import warn
 from snugfit.errors import InputError, SnugfitError
 from snugfit.sampling.connection import Connection, RefusedError, TemporaryError, error_text, valid_url
 from snugfit.sampling.parameters import Parameters
-from snugfit.sampling.sampler import Gap, Generation, OnText, Prompt, SamplingSettings
+from snugfit.sampling.sampler import Gap, Generation, OnText, Prompt, SamplingSettings, ToolChat
 
 _OLLAMA_PORT = 11434
 _LEAST_OLLAMA_CONTEXT = 8192  # Exports ask for this too, and Ollama reloads a model whenever its context changes.
@@ -44,6 +44,10 @@ class WithheldError(RefusedError):
     """The server will not answer this prompt, though it may answer others."""
 
 
+class TooLongError(WithheldError):
+    """The prompt leaves no room for an answer in the server's context."""
+
+
 @dataclass
 class _Reply:
     """This collects the text and token counts of an answer while it arrives."""
@@ -56,14 +60,17 @@ class _Reply:
     refusal: str = ""  # what OpenAI's models say instead of an answer
     has_answer: bool = False  # whether any event held an answer, even an empty one
     prompt: str | None = None  # the prompt as the model saw it, which only llama-server's /infill reports
+    message: _Json = field(default_factory=dict)  # the turn of a chat as it came, if it was not streamed
 
 
-class _Server(Connection):
+class ServerSampler(Connection):
     """The base class of samplers that use a server. It sends several requests at once, and can stream an answer."""
+
+    takes_arguments_as_text = True  # whether the arguments of a tool call are sent as JSON text, and not as an object
 
     def __init__(self, name: str, url: str, *, concurrency: int, timeout: float, api_key: str = "") -> None:
         super().__init__(url, timeout, api_key)
-        self.name, self._concurrency = name, concurrency
+        self.name, self.concurrency = name, concurrency
 
     def as_finished(
         self, prompts: Sequence[Prompt], settings: SamplingSettings, seeds: Sequence[int] | None = None
@@ -84,12 +91,19 @@ class _Server(Connection):
                 return None
 
         # Unlike the threads of a ThreadPoolExecutor, these do not delay Ctrl-C while they wait for the server.
-        with ThreadPool(self._concurrency) as pool:
+        with ThreadPool(self.concurrency) as pool:
             yield from filter(None, pool.imap_unordered(answer, range(len(prompts))))
         if refusals:
             warn(f"{self.name} refused {len(refusals)} of {len(prompts)} requests. The first got {refusals[0]}.")
         if failures:
             raise failures[0]
+
+    def answer(self, chat: ToolChat, settings: SamplingSettings, seed: int) -> Generation:
+        """Return one turn of an episode. If the server withholds it, the finish reason says why."""
+        try:
+            return self._as_far_as_fits(chat, settings, seed)
+        except WithheldError as error:
+            return Generation("", "too_long" if isinstance(error, TooLongError) else "refused", None, None, 0.0)
 
     def _as_far_as_fits(self, prompt: Prompt, settings: SamplingSettings, seed: int | None) -> Generation:
         """Sample an answer, with a lower limit if the server refuses one that could outgrow its context."""
@@ -100,7 +114,7 @@ class _Server(Connection):
                 if not _TOO_LONG.search(error.body):
                     raise
                 if settings.max_new_tokens <= _LEAST_ROOM:
-                    raise WithheldError(self.url, error.problem, "Shorten the prompt.") from None
+                    raise TooLongError(self.url, error.problem, "Shorten the prompt.") from None
                 settings = replace(settings, max_new_tokens=settings.max_new_tokens // 2)
 
     def complete(
@@ -120,7 +134,7 @@ class _Server(Connection):
         fills_the_limit = not reason and (reply.completion_tokens or 0) >= settings.max_new_tokens
         reason = "length" if reason in _CUT_OFF or fills_the_limit else "stop"
         counts, seconds = (reply.prompt_tokens, reply.completion_tokens), time.perf_counter() - began
-        return Generation(reply.text, reason, *counts, seconds, reasoning=reply.reasoning)
+        return Generation(reply.text, reason, *counts, seconds, reasoning=reply.reasoning, message=reply.message)
 
     def check(self, prompt: Prompt) -> None:
         """Ask the server for one token, so that a missing server or model is reported before any long work."""
@@ -207,12 +221,14 @@ class _Server(Connection):
             raise RefusedError(url, f"{payload[:100]!r}, which is not a completion", "Check --base-url.") from None
 
 
-class OllamaSampler(_Server):
+class OllamaSampler(ServerSampler):
     """Samples from a model in Ollama.
 
     It uses Ollama's native API, through which it can turn off Ollama's default sampling settings and its truncation of
     long prompts.
     """
+
+    takes_arguments_as_text = False
 
     def __init__(self, name: str, base_url: str | None, *, concurrency: int = 4, timeout: float = 600) -> None:
         address = base_url or os.environ.get("OLLAMA_HOST") or "127.0.0.1"
@@ -250,6 +266,8 @@ class OllamaSampler(_Server):
         body |= {"truncate": False, "shift": False}  # Otherwise Ollama silently drops the start of a long chat.
         if isinstance(prompt, list):
             body["messages"] = prompt
+        elif isinstance(prompt, ToolChat):
+            body |= prompt._asdict()
         elif isinstance(prompt, Gap):
             body |= {"prompt": prompt.prefix, "suffix": prompt.suffix or "\n"}  # An empty suffix turns infilling off.
         else:
@@ -271,6 +289,7 @@ class OllamaSampler(_Server):
         if event.get("done"):
             reply.finish_reason = event.get("done_reason", "stop")
             reply.prompt_tokens, reply.completion_tokens = event.get("prompt_eval_count"), event.get("eval_count")
+        reply.message = event.get("message", {})
         reply.reasoning += event.get("message", event).get("thinking") or ""
         return (event["message"].get("content") if "message" in event else event["response"]) or ""
 
@@ -278,7 +297,7 @@ class OllamaSampler(_Server):
         return "Check --base-url, that `ollama list` shows the model, and that the prompt fits its context."
 
 
-class OpenAISampler(_Server):
+class OpenAISampler(ServerSampler):
     """This sampler uses an OpenAI-compatible API, such as that of vLLM, TGI or llama-server."""
 
     def __init__(self, name: str, base_url: str | None, *, concurrency: int = 4, timeout: float = 600) -> None:
@@ -313,6 +332,8 @@ class OpenAISampler(_Server):
         """Send the request to the endpoint for its kind of prompt: a chat, raw text or fill-in-the-middle."""
         if isinstance(prompt, list):
             return self._post(f"{self.url}/chat/completions", body | {"messages": prompt}, on_text)
+        if isinstance(prompt, ToolChat):
+            return self._post(f"{self.url}/chat/completions", body | prompt._asdict(), on_text)
         if isinstance(prompt, str):
             return self._post(f"{self.url}/completions", body | {"prompt": prompt}, on_text)
         if self._reads_suffix:
@@ -369,6 +390,8 @@ class OpenAISampler(_Server):
         choice, reply.has_answer = event["choices"][0], True
         reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
         message = choice.get("message") or choice.get("delta") or {}
+        # A field that is empty in a response may be refused in a request.
+        reply.message = {"role": "assistant", "content": ""} | {key: value for key, value in message.items() if value}
         reply.refusal += message.get("refusal") or ""
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         if isinstance(reasoning, str):

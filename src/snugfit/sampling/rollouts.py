@@ -2,33 +2,39 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
+from snugfit.console import warn
 from snugfit.data.reasoning import opens_think
 from snugfit.data.rendering import Renderer
 from snugfit.data.store import Split
 from snugfit.errors import InputError
 from snugfit.recipe import Recipe
+from snugfit.sampling.episodes import Episode, Rules
+from snugfit.sampling.playing import Cast, stage_for
+from snugfit.sampling.responses import Response
 from snugfit.sampling.sampler import Generation, SamplingSettings
-from snugfit.sampling.tool_calls import Call, read_calls
+from snugfit.sampling.speakers import OPENING_TOKENS, Opening, TokenSpeaker
 from snugfit.tasks.answer_limit import CutAnswer
+from snugfit.tasks.environments.environment import Scene
+from snugfit.tasks.environments.toolbox import Toolbox
+from snugfit.tasks.formats import task_from
 from snugfit.tasks.grading import Grader, tests_check
 from snugfit.tasks.rewards import TotalScore, WeightedRewards
-from snugfit.tasks.tools import Toolbox
+from snugfit.tasks.sandbox import Sandbox
+from snugfit.tasks.task import Verdict
 from snugfit.tasks.trust import Trust
 
 T = TypeVar("T")
 
 _THREADS = 16
-# This many tokens at the end of a prompt are searched for a tag that opens the model's reasoning, such as <think>.
-_OPENING_TOKENS = 24
 _SECONDS_BETWEEN_LOOKS = 0.25
 # Runs a job on each process's share of some items, and gives every process all the results, in order.
 Spread = Callable[[Callable[[Sequence[Any]], list[Any]], Sequence[Any]], list[Any]]
@@ -44,33 +50,26 @@ class TokenSampler(Protocol):
     ) -> Iterator[tuple[int, Generation]]: ...
 
 
-@dataclass(eq=False)
-class Response:
-    """One response that the model sampled in training, with its reward and feedback once it has been checked.
-
-    With tools, `ids` holds all the model's turns and the tools' output between them.
-    """
-
-    prompt: list[int]
-    ids: list[int] = field(default_factory=list)
-    sampled: list[bool] = field(default_factory=list)  # false for a tool's output and the template around it
-    log_probs: list[float] = field(default_factory=list)  # of the sampled ids
-    answer: str = ""  # the last turn
-    is_cut_off: bool = False
-    reward: float | None = None
-    feedback: str = ""
-    rewards: dict[str, float] = field(default_factory=dict)  # each of several rewards, before it is weighted
-
-    def passes(self, success_score: float) -> bool:
-        return self.reward is not None and self.reward >= success_score
-
-
 @dataclass(frozen=True)
 class _Request:
     number: int  # The prompt's index in the whole step, which is the same whichever process samples it.
     prompt: list[int]
     limit: int
+    size: int  # how many responses it gets
     question: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Member:
+    """One of the responses to a request."""
+
+    request: _Request
+    number: int
+    response: Response
+
+
+# Each response as it ends, with the text that its tests are to judge, or else with its environment's verdict.
+_Finished = Generator[tuple[_Member, Verdict | str], None, None]
 
 
 class Rollouts:
@@ -84,6 +83,7 @@ class Rollouts:
         self.begin(0)
         self._sampler, self._settings, self._seed, self.spread = sampler, recipe.objective, recipe.seed, spread
         self._toolbox = Toolbox(recipe.objective.tools)
+        self._faults: set[str] = set()  # why episodes could not be judged, as far as the user has been told
         self._trust, self._held = Trust.of(recipe), ExitStack()
         # This is called while a check or a tool is awaited. It may raise an exception to abandon the step.
         self.while_waiting: Callable[[], None] = lambda: None
@@ -91,8 +91,8 @@ class Rollouts:
     def __enter__(self) -> Self:
         settings, self._pool = self._settings, ThreadPoolExecutor(_THREADS)
         self._held.callback(self._pool.shutdown, wait=False, cancel_futures=True)
-        runs_code = settings.rows_are_tasks or "python" in settings.tools
-        self._grader = self._held.enter_context(Grader(trust=self._trust)) if runs_code else None
+        self._grader = self._held.enter_context(Grader(trust=self._trust)) if settings.rows_are_tasks else None
+        self._sandbox = self._held.enter_context(closing(Sandbox(self._trust)))
         tests = tests_check(self._grader, can_infill=self.renderer.can_infill) if self._grader else None
         self._check = WeightedRewards(settings, self._pool, tests)
         return self
@@ -108,21 +108,32 @@ class Rollouts:
         seconds = self._seconds | {"training": step_seconds - sum(self._seconds.values())}
         return {f"{part}_share": spent / step_seconds for part, spent in seconds.items()}
 
-    def graded(self, split: Split, rows: Sequence[int], greedy: bool = False) -> list[list[Response]]:
+    def graded(
+        self,
+        split: Split,
+        rows: Sequence[int],
+        greedy: bool = False,
+        first_number: int = 0,
+        sizes: Sequence[int] | None = None,
+    ) -> list[list[Response]]:
         """Sample and score several responses to the prompt of each of `rows`, and return them grouped by prompt.
 
         `rows` are indices into `split`, the prepared training or validation data. With `greedy`, each prompt gets a
-        single greedy response. If the objective has no reward, the responses are not scored.
+        single greedy response. Otherwise `sizes` may give their numbers. If the objective has no reward, the responses
+        are not scored. The prompts are numbered from `first_number`, so that a step's second call gets other seeds.
         """
-        prompts = [split[index][0].input_ids.tolist() for index in rows]
-        requests = [
-            _Request(number, prompt, self._limit(self.context - len(prompt)), split.question(index))
-            for number, (index, prompt) in enumerate(zip(rows, prompts, strict=True))
-        ]
+        sizes = sizes or [1 if greedy else self._settings.group_size] * len(rows)
+        requests = []
+        for number, (index, size) in enumerate(zip(rows, sizes, strict=True), first_number):
+            prompt = split[index][0].input_ids.tolist()
+            requests.append(
+                _Request(number, prompt, self._limit(self.context - len(prompt)), size, split.question(index))
+            )
         return self.spread(partial(self._groups, greedy), requests)
 
     def ungraded(self, prompts: Sequence[list[int]], room: Sequence[float]) -> list[list[Response]]:
-        requests = [_Request(number, prompt, self._limit(room[number])) for number, prompt in enumerate(prompts)]
+        size = self._settings.group_size
+        requests = [_Request(number, prompt, self._limit(room[number]), size) for number, prompt in enumerate(prompts)]
         return self.spread(partial(self._groups, False), requests)
 
     def _limit(self, room: float) -> int:
@@ -134,60 +145,68 @@ class Rollouts:
         return int(min(room, self._settings.max_new_tokens))
 
     def _groups(self, greedy: bool, requests: Sequence[_Request]) -> list[list[Response]]:
-        settings, size = self._settings, 1 if greedy else self._settings.group_size
-        groups = [[Response(request.prompt) for _ in range(size)] for request in requests]
-        places = {
-            response: (request, member)
-            for request, group in zip(requests, groups, strict=True)
-            for member, response in enumerate(group)
-        }
+        groups = [[_Member(one, number, Response(one.prompt)) for number in range(one.size)] for one in requests]
+        members = [member for group in groups for member in group]
+        settings = SamplingSettings(self._settings.max_new_tokens, 0.0 if greedy else self._settings.temperature)
+        sample = self._episodes if self._settings.tools else self._single_turns
         checks: dict[Response, Callable[[float], TotalScore]] = {}
+        started, waited = time.perf_counter(), self._seconds["checking"]
+        with closing(sample(members, settings)) as finished:
+            for member, judged in finished:
+                response = member.response
+                if self._settings.is_rewarded and (question := member.request.question):
+                    checks[response] = self._check(
+                        response.answer, self.renderer.decode(response.ids), question, judged
+                    )
+        sampled = time.perf_counter()
+        self._seconds["sampling"] += sampled - started - (self._seconds["checking"] - waited)
 
-        def finish(response: Response) -> None:
-            if settings.is_rewarded and (question := places[response][0].question):
-                checks[response] = self._check(response.answer, self.renderer.decode(response.ids), question)
-
-        speaking = list(places)
-        for turn in range(settings.max_turns if settings.tools else 1):
-            started = time.perf_counter()
-            calling: dict[Response, list[tuple[Call, Future[str]]]] = {}
-            for index, generation in self._sampler.as_finished(
-                [response.prompt + response.ids for response in speaking],
-                SamplingSettings(settings.max_new_tokens, 0.0 if greedy else settings.temperature),
-                [self._seed_of(places[response][0].number, places[response][1], turn) for response in speaking],
-                [places[response][0].limit - len(response.ids) for response in speaking],
-            ):
-                response = speaking[index]
-                before = self.renderer.decode((response.ids or response.prompt)[-_OPENING_TOKENS:])
-                self._add_turn(response, generation)
-                may_call = settings.tools and turn + 1 < settings.max_turns and not response.is_cut_off
-                if may_call and (calls := read_calls(response.answer, self._toolbox.schemas, before)):
-                    calling[response] = self._begin(calls, places[response][0].question or {})
-                else:
-                    finish(response)
-            sampled = time.perf_counter()
-            self._seconds["sampling"] += sampled - started
-            speaking = []
-            for response in filter(calling.__contains__, places):
-                if self._add_results(response, calling[response], places[response][0].limit):
-                    speaking.append(response)
-                else:
-                    finish(response)
-            self._seconds["checking"] += time.perf_counter() - sampled
-            if not speaking:
-                break
-
-        started = time.perf_counter()
         for response, score in checks.items():
             response.reward, response.feedback, response.rewards = self._awaited(score)
-        self._seconds["checking"] += time.perf_counter() - started
-        return groups
+        self._seconds["checking"] += time.perf_counter() - sampled
+        return [[member.response for member in group] for group in groups]
+
+    def _single_turns(self, members: list[_Member], settings: SamplingSettings) -> _Finished:
+        prompts, limits = [one.request.prompt for one in members], [one.request.limit for one in members]
+        seeds = [self._seed_of(one.request.number, one.number, 0) for one in members]
+        for index, generation in self._sampler.as_finished(prompts, settings, seeds, limits):
+            response = members[index].response
+            response.add_sampled(generation)
+            response.answer = self.renderer.decode_answer(generation.ids)
+            response.is_cut_off = generation.finish_reason == "length"
+            yield members[index], response.answer
+
+    def _episodes(self, members: list[_Member], settings: SamplingSettings) -> _Finished:
+        rules, casts = Rules(self._toolbox, self._settings.max_turns, self._settings.max_parallel_calls), []
+        for member in members:
+            request, question = member.request, member.request.question
+            assert question
+            seed_of = partial(self._seed_of, request.number, member.number)
+            opening = Opening(question["messages"], self._toolbox.schemas, request.limit, seed_of)
+            speaker = partial(TokenSpeaker, renderer=self.renderer, opening=opening, response=member.response)
+            if member.number == 0:
+                scene = scene_of(question, self._sandbox, self._settings.function_timeout)
+            casts.append(Cast(Episode(rules, scene), speaker))
+        longest = max((len(one.request.prompt) + one.request.limit for one in members), default=0)
+        stage = stage_for(self._sampler, settings, casts, longest, self.while_waiting)
+        with closing(stage.play()) as ended:
+            for index in ended:
+                episode, response = casts[index].episode, members[index].response
+                response.answer, response.messages = episode.answer, episode.messages
+                response.is_cut_off = episode.finish_reason == "length"
+                if isinstance(episode.judged, str):
+                    response.submitted = episode.judged
+                elif episode.judged.status == "grader_error" and episode.judged.feedback not in self._faults:
+                    self._faults.add(episode.judged.feedback)
+                    warn(f"An episode could not be judged, and is left out. {episode.judged.feedback}")
+                yield members[index], episode.judged
+        self._seconds["checking"] += stage.waited
 
     def is_unfinished(self, response: Response) -> bool:
         """Return whether the limit on tokens cut `response` off while it was still reasoning or writing its code."""
         if not response.is_cut_off:
             return False
-        opening = self.renderer.decode(response.prompt[-_OPENING_TOKENS:])
+        opening = self.renderer.decode(response.prompt[-OPENING_TOKENS:])
         return CutAnswer(response.answer, "", len(response.ids), opens_think(opening)).is_promising
 
     def _awaited(self, result: Callable[[float], T]) -> T:
@@ -199,46 +218,11 @@ class Rollouts:
     def _seed_of(self, *place: int) -> int:
         return int(np.random.SeedSequence([self._seed, self._step, *place]).generate_state(1, np.uint64)[0])
 
-    def _add_turn(self, response: Response, generation: Generation) -> None:
-        response.ids += generation.ids
-        response.sampled += [True] * len(generation.ids)
-        response.log_probs += generation.logprobs
-        response.answer = self.renderer.decode_answer(generation.ids)
-        response.is_cut_off = generation.finish_reason == "length"
 
-    def _begin(self, calls: list[Call], question: dict[str, Any]) -> list[tuple[Call, Future[str]]]:
-        most, files = self._settings.max_parallel_calls, question.get("files", {})
-
-        def run(number: int, call: Call) -> str:
-            if number >= most:
-                return f"Error: this call was not run. Make at most {most} at a time."
-            if call.name is None:
-                return "Error: the call cannot be read. It needs a `name`, and its `arguments` as a JSON object."
-            return self._toolbox.run(call.name, call.arguments, self._grader, files)
-
-        return [(call, self._pool.submit(run, number, call)) for number, call in enumerate(calls)]
-
-    def _add_results(self, response: Response, calls: list[tuple[Call, Future[str]]], limit: int) -> bool:
-        """Wait for the tool calls, append their results to `response`, and return whether the model can continue.
-
-        If the results would take the response to its `limit` of tokens, it is marked as cut off and nothing is
-        appended.
-        """
-        results = [(call.name or "unknown", self._awaited(result.result)) for call, result in calls]
-        ids = self.renderer.result_ids(results, self._toolbox.schemas)
-        response.is_cut_off = len(response.ids) + len(ids) >= limit
-        if not response.is_cut_off:
-            response.ids += ids
-            response.sampled += [False] * len(ids)
-        return not response.is_cut_off
-
-
-def check_tools(toolbox: Toolbox, renderer: Renderer) -> None:
-    """Refuse a model whose chat template writes tool calls in a form that snugfit cannot parse."""
-    name = toolbox.schemas[0]["function"]["name"]
-    written = renderer.call_text(name, {"probe": "value"}, toolbox.schemas)
-    if read_calls(written, toolbox.schemas) != [Call(name, {"probe": "value"})]:
-        raise InputError(
-            f"This model's chat template writes tool calls in a form that snugfit cannot read: {written!r}. "
-            "Set `chat_template` to one that writes them as JSON in <tool_call> tags, or leave objective.tools out."
-        )
+def scene_of(question: dict[str, Any], sandbox: Sandbox, timeout: float | None) -> Scene:
+    """Return what an environment is told about a row of the training data, which need not be a task."""
+    try:
+        task = task_from(question["row"], "The task")
+    except InputError:
+        task = None
+    return Scene(question["row"], task, question.get("files", {}), sandbox, timeout)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from snugfit.data.examples import Message
+from snugfit.data.examples import Message, Tool
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,8 +21,24 @@ class Gap(NamedTuple):
     suffix: str
 
 
+class ToolChat(NamedTuple):
+    """A chat in which the model may call `tools`, which are JSON schemas."""
+
+    messages: list[Message]
+    tools: list[Tool]
+
+
 # A prompt is raw text to continue, a chat, a gap to fill or, for the samplers of training, token ids.
-Prompt = str | list[Message] | Gap | list[int]
+Prompt = str | list[Message] | ToolChat | Gap | list[int]
+
+
+class Request(NamedTuple):
+    """One answer that a local model is to sample. A later request with the same `number` may continue its cache."""
+
+    number: int
+    prompt: Prompt
+    seed: int
+    limit: int  # on new tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +66,7 @@ class Generation:
     """One sampled answer."""
 
     text: str  # without the end token or stop string
-    # "stop", "length" when a limit cut the answer off, or "refused" when a server withheld one answer of a batch
+    # "stop", or "length" when a limit cut the answer off. A server that gave no answer has "refused" or "too_long".
     finish_reason: str
     prompt_tokens: int | None  # None when a server does not say
     completion_tokens: int | None
@@ -59,6 +75,7 @@ class Generation:
     ids: list[int] = field(default_factory=list, repr=False)
     logprobs: list[float] = field(default_factory=list, repr=False)
     reasoning: str = field(default="", repr=False)  # The reasoning that a server returns apart from `text`.
+    message: Message = field(default_factory=dict, repr=False)  # A server's turn in a chat as it came, with its calls.
 
 
 class BatchSampler(Protocol):
@@ -83,13 +100,15 @@ def ids_of(prompt: Prompt, renderer: "Renderer") -> list[int]:
     """Return the token ids of a prompt of any kind."""
     if isinstance(prompt, Gap):
         return renderer.infill_ids(*prompt)
+    if isinstance(prompt, ToolChat):
+        return renderer.prompt_ids(*prompt)
     if isinstance(prompt, str):
         return renderer.text_ids(prompt)
     return renderer.prompt_ids(cast(list[Message], prompt)) if is_chat(prompt) else cast(list[int], prompt)
 
 
 def is_chat(prompt: Prompt) -> bool:
-    return bool(prompt) and isinstance(prompt[0], dict)
+    return isinstance(prompt, ToolChat) or (bool(prompt) and isinstance(prompt[0], dict))
 
 
 def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from snugfit.data.examples import Message, Tool
+
 _OPEN_REASONING = re.compile(r"(<think>|<\|channel>thought)\s*\Z")
 _LENIENT = {"allow_non_json": True}
 _NAME = r"(?P<name>[\w.-]+)"
@@ -59,6 +61,7 @@ _RESPONSE = {
             "open_pattern": r"\A\s*(?:<think>|\[THINK\]|<\|channel>thought)",
             "close_pattern": r"</think>|\[/THINK\]|<channel\|>",
         },
+        "content": {},
         **_NAMED_CALLS,
         # This is the JSON of Qwen2.5, Qwen3, Hermes and snugfit's fallback, or else a call that is malformed.
         "tagged": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True},
@@ -76,11 +79,36 @@ class Call:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-def read_calls(text: str, schemas: list[dict[str, Any]], prompt: str = "") -> list[Call]:
-    """Return the tool calls in the model's output `text`, ignoring any inside its reasoning.
+@dataclass(frozen=True)
+class Turn:
+    """One turn of the model's. `text` is all that it wrote, and `content` is that without its reasoning and calls."""
+
+    text: str
+    content: str
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    finish_reason: str = "stop"
+
+    def as_message(self, number: int) -> Message:
+        """Return the turn as a chat message. Its `number` in the episode gives its calls their ids."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for index, call in enumerate(self.calls):
+            function = {"name": call.name or "unknown", "arguments": call.arguments}
+            # Mistral accepts only ids of nine letters and digits.
+            made = {"id": f"c{number:04}n{index:03}", "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(made)
+        if any(call.name is None for call in self.calls):
+            message["weight"] = 0  # A malformed call must not be trained on.
+        return message
+
+
+def read_turn(text: str, schemas: list[Tool], prompt: str = "", calls: Any = None) -> Turn:
+    """Divide the model's output `text` into reasoning, content and tool calls. A call inside reasoning is ignored.
 
     `schemas` describe the available tools. `prompt` is the end of the preceding text. If it ends with a tag such as
-    <think>, then `text` starts inside the reasoning.
+    <think>, then `text` starts inside the reasoning. `calls` are those that a server has already taken out of `text`.
     """
     from transformers.utils.chat_parsing import parse_response
 
@@ -88,13 +116,33 @@ def read_calls(text: str, schemas: list[dict[str, Any]], prompt: str = "") -> li
     try:
         found = parse_response((opened[0] if opened else "") + text, _RESPONSE, prefix="", tools=list(schemas))
     except (ValueError, RecursionError):
-        return [Call(None)]
+        return Turn(text, text, calls=[Call(None)])
+    made = [_from_server(call) for call in calls] if calls else _calls_in(found, schemas)
+    reasoning, content = found.get("reasoning", ""), found.get("content", "")
+    if not made:  # The parser trims text, and sets aside JSON that might have been a call.
+        content = (content + found.get("bare", "")) if reasoning else text
+    elif not calls and any(call.name is None for call in made):
+        reasoning, content = "", text
+    return Turn(text, content, reasoning, made)
+
+
+def _calls_in(found: dict[str, Any], schemas: list[Tool]) -> list[Call]:
     calls = [_as_call(call["function"]) for name in _NAMED_CALLS for call in found.get(name, [])]
     calls += [call for body in found.get("tagged", []) for call in _from_json(body)]
     bare = _from_json(found["bare"]) if "bare" in found else []
     # Without a marker the answer may be ordinary JSON, so it counts as a call only if it names a tool.
     names = {schema["function"]["name"] for schema in schemas}
     return calls or (bare if any(call.name in names for call in bare) else [])
+
+
+def _from_server(call: Any) -> Call:
+    """Read one of the `tool_calls` of a server's message. OpenAI gives its arguments as JSON text, and Ollama does not."""
+    try:
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return Call(None)
+    return _as_call({"name": name, "arguments": arguments})
 
 
 def _from_json(text: str) -> list[Call]:

@@ -126,8 +126,10 @@ def _body(weights: ServedWeights, prompt: list[int]) -> dict[str, Any]:
 class VllmSampler:
     """Samples from the `weights` that a vLLM server has, and renders prompts and answers as the local sampler does."""
 
+    concurrency = 64  # episodes at once, each of which may have a sandbox
+
     def __init__(self, renderer: Renderer, context: int | None) -> None:
-        self._renderer, self.context, self.weights = renderer, context, ServedWeights("")
+        self.renderer, self.context, self.weights = renderer, context, ServedWeights("")
 
     def connect(self, client: VllmClient, length: int) -> None:
         """Use the server of `client` from now on. `length` is its --max-model-len, in tokens."""
@@ -146,18 +148,18 @@ class VllmSampler:
         def sample(index: int) -> tuple[list[int], list[float], str]:
             limit = min(limits[index] if limits else settings.max_new_tokens, self.length - len(asked[index]))
             own = {"max_tokens": limit, "seed": seeds[index] % 2**63 if seeds else None}
-            return self._client.sample(weights, asked[index], stop_token_ids=self._renderer.stop_ids, **options, **own)
+            return self._client.sample(weights, asked[index], stop_token_ids=self.renderer.stop_ids, **options, **own)
 
         for index, (ids, log_probs, reason) in self._client.at_once(sample, len(prompts)):
-            text = (self._renderer.decode_answer if is_chat(prompts[index]) else self._renderer.decode)(ids)
+            text = (self.renderer.decode_answer if is_chat(prompts[index]) else self.renderer.decode)(ids)
             text = text[: min((text.index(stop) for stop in settings.stop if stop in text), default=None)]
             seconds = time.perf_counter() - began
             yield index, Generation(text, reason, len(asked[index]), len(ids), seconds, ids, log_probs)
 
     def _ids_of(self, prompt: Prompt) -> list[int]:
-        if len(ids := ids_of(prompt, self._renderer)) >= self.length:
+        if len(ids := ids_of(prompt, self.renderer)) >= self.length:
             raise InputError(
                 f"A prompt has {len(ids):,} tokens, which leaves no room in the server's {self.length:,}. "
-                f"Shorten it. It ends: {self._renderer.decode(ids[-40:])!r}"
+                f"Shorten it. It ends: {self.renderer.decode(ids[-40:])!r}"
             )
         return ids

@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -12,13 +13,13 @@ from snugfit.errors import InputError
 from snugfit.files.python_functions import shown_name
 from snugfit.recipe.schema import ObjectiveKeys
 from snugfit.tasks.function_calls import CalledFunction, UserFunction
-from snugfit.tasks.task import MOST_FEEDBACK
+from snugfit.tasks.task import MOST_FEEDBACK, Verdict
 from snugfit.tasks.user_functions import load_function
 from snugfit.text import without_surrogates
 
 # A reward, which is None if the answer could not be scored, and feedback on the answer.
 Score = tuple[float | None, str]
-# A check starts to score an answer, given the final answer, the whole response and the question. It returns a
+# A check starts to score an answer, given that answer, the whole response and the question. It returns a
 # function that waits a given number of seconds for the score, and then raises TimeoutError.
 Check = Callable[[str, str, dict[str, Any]], Callable[[float], Score]]
 # The weighted sum of the rewards, all their feedback, and each reward by its name if there are several.
@@ -42,11 +43,22 @@ class WeightedRewards:
             name = location.rpartition(":")[2]
             self._names[location] = f"{name}_{number}" if name in self._names.values() else name
 
-    def __call__(self, answer: str, response: str, question: dict[str, Any]) -> Callable[[float], TotalScore]:
-        """Start to score an answer. Like a `Check`, this returns a function that waits for the result."""
+    def __call__(
+        self, answer: str, response: str, question: dict[str, Any], judged: Verdict | str
+    ) -> Callable[[float], TotalScore]:
+        """Start to score an answer. Like a `Check`, this returns a function that waits for the result.
+
+        `judged` is the text that the tests are to judge, or the verdict of an environment, which takes their place.
+        """
+        if isinstance(judged, Verdict) and judged.status == "grader_error":
+            return lambda _: (None, judged.feedback, {})
         given = answer, response, question
         calls = {location: self._pool.submit(one.in_time, *given) for location, one in self._functions.items()}
-        tested = self._tests(*given) if self._tests and "tests" in self._weights else None
+        tested: Callable[[float], Score] | None = None
+        if "tests" in self._weights and isinstance(judged, Verdict):
+            tested = partial(_score_of, judged)
+        elif "tests" in self._weights and isinstance(judged, str) and self._tests:
+            tested = self._tests(judged, response, question)
 
         def wait(seconds: float) -> TotalScore:
             scores = {location: call.result(seconds) for location, call in calls.items()}
@@ -69,6 +81,10 @@ class WeightedRewards:
         feedback = "\n\n".join(text for _, text in finished.values() if text)
         by_name = {self._names[location]: reward for location, reward in rewards.items()}
         return total, feedback, by_name if len(scores) > 1 else {}
+
+
+def _score_of(verdict: Verdict, _seconds: float) -> Score:
+    return float(verdict.passed) if verdict.reward is None else verdict.reward, verdict.feedback
 
 
 class RewardFunction:
@@ -129,30 +145,32 @@ class RewardFunction:
             raise InputError(
                 f"{self._name} raised {cause} for the answer {answer[:200]!r}. Fix it, and run the same command."
             )
-        return self._score(outcome.value.tolist() if hasattr(outcome.value, "tolist") else outcome.value)
+        return as_score(outcome.value, self._name, self._takes_batches)
 
-    def _score(self, result: Any) -> Score:
-        """Convert what the function returned to a reward and its feedback, and refuse anything else."""
-        score, feedback = result, None
-        if self._takes_batches and isinstance(score, list | tuple) and len(score) == 1:
-            (score,) = score
-        if isinstance(score, dict):
-            score, feedback = score.get("score", score), score.get("feedback")
-        elif isinstance(score, list | tuple) and len(score) == 2 and not isinstance(score[1], numbers.Real):
-            score, feedback = score
-        score = score.item() if getattr(score, "ndim", None) == 0 else score  # a NumPy or torch scalar
-        if isinstance(score, int | float) and _LARGEST_REWARD < abs(score) < math.inf:
-            raise InputError(
-                f"{self._name} returned a reward beyond ±{_LARGEST_REWARD:g}, which is too large to compute with. "
-                "Scale it down, or clip it."
-            )
-        if score is not None and not (isinstance(score, numbers.Real) and math.isfinite(score)):
-            raise InputError(
-                f"{self._name} returned {result!r:.200} for one answer. Return a finite number, a number and its "
-                "feedback, or None to leave the answer out."
-            )
-        text = without_surrogates(str(feedback or "")[:MOST_FEEDBACK])
-        return None if score is None else float(score), text
+
+def as_score(result: Any, name: str, is_batch: bool = False) -> Score:
+    """Convert what the user's function `name` returned to a reward and its feedback, and refuse anything else."""
+    result = result.tolist() if hasattr(result, "tolist") else result
+    score, feedback = result, None
+    if is_batch and isinstance(score, list | tuple) and len(score) == 1:
+        (score,) = score
+    if isinstance(score, dict):
+        score, feedback = score.get("score", score), score.get("feedback")
+    elif isinstance(score, list | tuple) and len(score) == 2 and not isinstance(score[1], numbers.Real):
+        score, feedback = score
+    score = score.item() if getattr(score, "ndim", None) == 0 else score  # a NumPy or torch scalar
+    if isinstance(score, int | float) and _LARGEST_REWARD < abs(score) < math.inf:
+        raise InputError(
+            f"{name} returned a reward beyond ±{_LARGEST_REWARD:g}, which is too large to compute with. "
+            "Scale it down, or clip it."
+        )
+    if score is not None and not (isinstance(score, numbers.Real) and math.isfinite(score)):
+        raise InputError(
+            f"{name} returned {result!r:.200} for one answer. Return a finite number, a number and its "
+            "feedback, or None to leave the answer out."
+        )
+    text = without_surrogates(str(feedback or "")[:MOST_FEEDBACK])
+    return None if score is None else float(score), text
 
 
 def _as_in_trl(answer: str, row: dict[str, Any], messages: list[dict[str, Any]]) -> dict[str, Any]:

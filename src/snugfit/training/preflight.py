@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -35,12 +36,16 @@ from snugfit.recipe.optimizers import OPTIMIZERS
 from snugfit.recipe.schema import Hardware
 from snugfit.reporting.trackers import check_trackers
 from snugfit.runs import RunFolder
-from snugfit.sampling.rollouts import check_tools
+from snugfit.sampling.rollouts import scene_of
+from snugfit.sampling.speakers import check_tools
 from snugfit.step.comparing import KEYS_TO_SWITCH_OFF, kernels_to_replace
 from snugfit.step.ranks import Ranks, launched_count
 from snugfit.step.settings import Settings
+from snugfit.tasks.environments.environment import EnvironmentEndedError
+from snugfit.tasks.environments.toolbox import Toolbox
 from snugfit.tasks.rewards import RewardFunction
-from snugfit.tasks.tools import Toolbox
+from snugfit.tasks.sandbox import Sandbox
+from snugfit.tasks.trust import Trust
 from snugfit.training.active_run import SAMPLERS
 from snugfit.training.resuming import advice_on_missed_fixes
 from snugfit.training.trial import Trial
@@ -122,8 +127,19 @@ def _check_objective(recipe: Recipe, config: PreTrainedConfig, data: Prepared) -
     for location in objective.reward_functions:
         RewardFunction(location).arguments("", "", data.train.question(0))
     if objective.tools:
-        check_tools(Toolbox(objective.tools), data.renderer)
+        _check_environment(recipe, data)
     objective_class(objective).check(recipe, data.renderer, longest_sequence(recipe, data.longest_sample, config))
+
+
+def _check_environment(recipe: Recipe, data: Prepared) -> None:
+    """Start the environment of the first row. If that fails, every episode of the run would probably be left out."""
+    toolbox, sandbox = Toolbox(recipe.objective.tools), Sandbox(Trust.of(recipe))
+    check_tools(toolbox.schemas, data.renderer)
+    with closing(toolbox.open(scene_of(data.train.question(0), sandbox, recipe.objective.function_timeout))) as first:
+        try:
+            first.start()
+        except EnvironmentEndedError as error:
+            raise InputError(f"The environment of the first training row cannot start. {error}") from None
 
 
 def _check_against_model(recipe: Recipe, config: PreTrainedConfig, data: Prepared) -> None:

@@ -10,7 +10,6 @@ from snugfit.errors import DoesNotFitError
 from snugfit.evaluating.during_training import score_model
 from snugfit.evaluating.score_sheet import ScoreSheet
 from snugfit.model.devices import is_out_of_memory
-from snugfit.tasks.trust import Trust
 from snugfit.training.active_run import ActiveRun
 from snugfit.training.folds import loss_by_fold, parts_of_folds, shares_by_fold
 from snugfit.training.held_out import batches_by_row, keep_scores, score_rows
@@ -86,9 +85,7 @@ def _task_scores(run: ActiveRun, step: int) -> dict[str, float]:
 
     def score() -> dict[str, float]:
         with run.sampler.answering_tasks() as sampler:
-            return score_model(
-                sampler, run.data.renderer, recipe.eval, samples, step, recipe.data.system, Trust.of(recipe)
-            )
+            return score_model(sampler, run.data.renderer, recipe, samples, step)
 
     def unless_out_of_memory(work: Callable[[], dict[str, float]]) -> dict[str, float]:
         try:

@@ -1,6 +1,6 @@
 """Continuous batching: giving each sequence a slot in the fast decoder's KV cache as sequences begin, fork and end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ class SlotBatch:
 
     Each sequence has a slot in the KV cache, and the running ones fill the first slots. When a sequence forks, or moves
     into a slot that has become free, only its filled positions are copied. A new prompt copies the longest prefix that
-    any slot shares with it. With `keeps_finished`, a sequence that has ended stays in the cache while there is room, so
-    that a later turn can continue it. A model with a recurrent state can share only all that a slot holds.
+    any slot shares with it. With `keeps_finished`, a sequence that is listed in `paused` stays in the cache, so that
+    its episode's next turn can continue it. A model with a recurrent state can share only all that a slot holds.
     """
 
     admits_at_any_step = True
@@ -45,70 +45,64 @@ class SlotBatch:
         keeps_finished: bool,
         plain: tuple[str, ...] = (),
     ) -> None:
-        self.size, self._keeps_finished, self._device = size, keeps_finished, device
-        # A finished sequence needs a place to go before its own is taken.
+        self.size, self._device = size, device
+        # A paused sequence needs a place to go before its own is taken.
         slots = size + 1 if keeps_finished else size
         self.capacity = cache_length(tokens, device)
         self._decoder = Decoder(core, device, slots, self.capacity, plain)
         self._graphs = Graphs(device) if graphs else None
         self._ids = np.full((slots, self.capacity), -1)
         self._cached = np.zeros(slots, dtype=np.int64)  # How many of each slot's ids have their keys in the cache.
-        self._running = 0
-        self._finished: set[int] = set()
+        self.paused: dict[int, int] = {}  # For each episode that is between two turns, the slot of its sequence.
         self._steps: dict[tuple[int, int], tuple[Callable[[list[int], list[int]], None], Callable[[], Tensor]]] = {}
 
-    def step(self, branches: Sequence[tuple[int, int]], prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, list[int]]:
+    def step(
+        self,
+        branches: Sequence[tuple[int, int]],
+        prompts: Sequence[tuple[int, ...]],
+        resumed: Mapping[int, tuple[int, ...]] | None = None,
+    ) -> tuple[Tensor, list[int]]:
         """Run one decoding step, which continues some of the running sequences and starts the new `prompts`.
 
         Each (row, token) in `branches` continues the sequence in that row with that token. A row that appears several
         times is forked, and one that does not appear is dropped. The result is the logits of the next tokens, and the
-        row in them of each branch and then of each prompt.
+        row in them of each branch and then of each prompt. `resumed` gives the prompt of each episode that goes on.
         """
         count, going = len(branches) + len(prompts), {row for row, _ in branches}
-        if self._keeps_finished:
-            self._finished |= set(range(self._running)) - going
+        resumed = {episode: prompt for episode, prompt in (resumed or {}).items() if episode in self.paused}
         free = [slot for slot in range(count) if slot not in going]
-        # A prompt that continues a finished sequence takes its slot, so that nothing is copied.
-        own = {prompt: slot for prompt in prompts if (slot := self._continued_slot(prompt, free)) is not None}
+        own = {}  # An episode that goes on keeps its slot if it can, so that nothing is copied.
+        for episode, prompt in resumed.items():
+            if self.paused[episode] in free and prompt not in own:
+                own[prompt] = self.paused[episode]
+                free.remove(own[prompt])
         slots, staying = [], {row for row in going if row < count}
-        for row, _ in branches:
-            slots.append(row if row in staying else self._take(free, count, going))
+        for index, (row, _) in enumerate(branches):
+            still_needed = {row for row, _ in branches[index:]} if row not in staying else going
+            slots.append(row if row in staying else self._take(free, count, still_needed))
             staying.discard(row)
             self._copy(row, slots[-1], self._cached[row])
         waiting: dict[int, int] = {}  # The slots that await a prefill, each with the position at which it ends.
         for prompt in prompts:
             slots.append(own[prompt] if prompt in own else self._take(free, count, set()))
             self._begin(prompt[:-1], slots[-1], waiting)
+            for episode in [episode for episode in resumed if resumed[episode] == prompt]:
+                self.paused.pop(episode, None)
         self._prefill(waiting)
-        self._running = count
-        self._finished -= set(slots)
         last_tokens = dict(zip(slots, [*(token for _, token in branches), *(ids[-1] for ids in prompts)], strict=True))
         return self._decode([last_tokens[slot] for slot in range(count)]), slots
-
-    def _continued_slot(self, prompt: tuple[int, ...], free: list[int]) -> int | None:
-        """Find a KV cache slot among `free` that holds a finished sequence which `prompt` continues.
-
-        Remove it from `free` and return it, or return None if there is no such slot.
-        """
-        if not self._finished:
-            return None
-        shared = self._shared_with(prompt[:-1])
-        slot = next((slot for slot in free if slot in self._finished and shared[slot] >= self._cached[slot]), None)
-        if slot is not None:
-            free.remove(slot)
-        return slot
 
     def _take(self, free: list[int], count: int, going: set[int]) -> int:
         """Remove a KV cache slot from `free`, and return it for a new sequence to use.
 
-        If it still holds a finished sequence, that is moved to a spare slot where there is one. `count` is the number
+        If it still holds a paused sequence, that is moved to a spare slot where there is one. `count` is the number
         of slots that this step uses, and `going` holds those whose sequences must not be overwritten.
         """
         slot = free.pop(0)
-        spare = set(range(count, len(self._cached))) - self._finished - going
-        if slot in self._finished and spare:
+        spare = set(range(count, len(self._cached))) - set(self.paused.values()) - going
+        if (owners := [episode for episode, held in self.paused.items() if held == slot]) and spare:
             self._copy(slot, max(spare), self._cached[slot])
-            self._finished.add(max(spare))
+            self.paused |= dict.fromkeys(owners, max(spare))
         return slot
 
     def _begin(self, ids: tuple[int, ...], slot: int, waiting: dict[int, int]) -> None:

@@ -1,9 +1,8 @@
 """Sampling from the model that is being trained, in the run's own processes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 from snugfit.data.preparing import Prepared
 from snugfit.objectives.objective import Batch
@@ -26,7 +25,7 @@ class LocalRunSampler(RunSampler):
         super().__init__(recipe, data, guard, plan)
         if recipe.objective.samples:
             sampler = self._sampler(self._learner.settings.sampling_batch or 1)
-            self.rollouts = Rollouts(sampler, data.renderer, recipe, partial(self._spread_turns, sampler))
+            self.rollouts = Rollouts(sampler, data.renderer, recipe, guard.spread_sampling)
 
     def collect(self, step: int, batches: Batches) -> Batch:
         with self._sampling(step, interruptible=True):
@@ -44,14 +43,3 @@ class LocalRunSampler(RunSampler):
     def _sampler(self, batch_size: int) -> LocalSampler:
         model, plain_kernels = self._learner.policy.model, self._learner.settings.plain_kernels
         return LocalSampler(model, self._data.renderer, batch_size=batch_size, plain_kernels=plain_kernels)
-
-    def _spread_turns(
-        self, sampler: LocalSampler, job: Callable[[Sequence[Any]], list[Any]], items: Sequence[Any]
-    ) -> list[Any]:
-        """Divide `items` among the run's processes, run the sampling `job` on each share, and return all the results.
-
-        If the model has tools, `sampler` keeps its KV cache meanwhile, so that each turn of a response reuses the cache
-        of the turn before.
-        """
-        with sampler.keeping_cache() if self._recipe.objective.tools else nullcontext():
-            return self._guard.spread_sampling(job, items)

@@ -109,7 +109,7 @@ class RunServer:
         lengths = [len(self._prompt) + PROBE_TOKENS + 1]
         if recipe.objective.samples:
             lengths.append(longest_sequence(recipe, self._data.longest_sample, self._config))
-        prompts = task_prompts(renderer, recipe.eval, recipe.data.system)
+        prompts = task_prompts(renderer, recipe)
         lengths += [len(ids_of(prompt, renderer)) + reserved_tokens(recipe.eval.max_new_tokens) for prompt in prompts]
         return min(max(lengths), self.sampler.context or max(lengths))
 
