@@ -18,10 +18,25 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(answer, "application/json", json.dumps({"error": {"message": "not today"}}))
             elif isinstance(answer, bytes):
                 self._send(200, "text/html" if answer.startswith(b"<") else "text/event-stream", answer.decode())
+            elif isinstance(answer, dict):
+                self._call(answer)
             elif self.path.startswith("/api/"):
                 self._ollama(answer, body)
             else:
                 self._openai(answer, body)
+
+    def _call(self, function):
+        if self.path.startswith("/api/"):
+            reply = {
+                "message": {"role": "assistant", "content": "", "tool_calls": [{"function": function}]},
+                "done": True,
+            }
+        else:
+            function = function | {"arguments": json.dumps(function["arguments"])}
+            call = {"id": f"call_{len(self.server.requests)}", "type": "function", "function": function}
+            message = {"role": "assistant", "content": None, "tool_calls": [call]}
+            reply = {"choices": [{"message": message, "finish_reason": "tool_calls"}]}
+        self._send(200, "application/json", json.dumps(reply))
 
     def _ollama(self, answer, body):
         def event(text):
@@ -64,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(answer):
     """`answer` turns a request's body into the model's text, an HTTP status, (status, error) or raw bytes.
 
-    A third item after the error is sent as Retry-After.
+    A dict with a `name` and `arguments` is sent as a tool call. A third item after the error is sent as Retry-After.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.requests, server.url = answer, [], f"http://127.0.0.1:{server.server_port}"

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from snugfit.data.rendering import load_renderer
-from snugfit.sampling.tool_calls import Call, read_calls
+from snugfit.sampling.tool_calls import Call, read_turn
 
 ARGUMENTS = {
     "code": '    print("a</think>b", {x: 1})\n\n\tpass\n',
@@ -48,7 +48,7 @@ def test_a_rollout_with_calls_is_the_text_that_the_template_writes(model_with, t
     ids = renderer.tokenizer.encode(whole.removeprefix(prompt), add_special_tokens=False)
     stop = next((at + 1 for at, token in enumerate(ids) if token in renderer.stop_ids), None)
     sampled = ids[: stop or ids.index(renderer.tokenizer.convert_tokens_to_ids("<|observation|>"))]
-    assert read_calls(renderer.decode_answer(sampled), TOOLS, prompt) == [Call("run", given) for given in made]
+    assert read_turn(renderer.decode_answer(sampled), TOOLS, prompt).calls == [Call("run", given) for given in made]
     between = renderer.result_ids([("run", f"out{n}") for n in range(len(made))], TOOLS)
     assert prompt + renderer.codec.decode(sampled + between) == whole
 
@@ -73,4 +73,4 @@ def test_a_rollout_with_calls_is_the_text_that_the_template_writes(model_with, t
     ],
 )
 def test_what_models_write_beyond_their_templates(text, expected):
-    assert read_calls(text, TOOLS) == expected
+    assert read_turn(text, TOOLS).calls == expected

@@ -15,9 +15,10 @@ from snugfit.data.tokenizing import Piece
 from snugfit.objectives import hints
 from snugfit.objectives.grpo import Grpo
 from snugfit.objectives.responses import after_prompt
-from snugfit.sampling.rollouts import Response, Rollouts, check_tools
+from snugfit.sampling.rollouts import Response, Rollouts
 from snugfit.sampling.sampler import Generation
-from snugfit.sampling.tool_calls import Call, read_calls
+from snugfit.sampling.speakers import check_tools
+from snugfit.sampling.tool_calls import Call, read_turn
 from snugfit.tasks.environments.toolbox import Toolbox
 
 FUNCTIONS = '''
@@ -67,7 +68,7 @@ def call(name, arguments="{}"):
 
 
 class Scripted:
-    context = None
+    context, concurrency = None, 1
 
     def __init__(self, renderer, turns, between=None):
         self.renderer, self.turns, self.between = renderer, iter(turns), between
@@ -178,9 +179,9 @@ def test_a_check_begins_while_others_are_still_sampled(tiny_model):
 def test_the_calls_of_real_templates_are_read(template):
     renderer = Renderer(tiny_tokenizer((TEMPLATES / f"{template}.jinja").read_text()))
     toolbox = Toolbox([f"{Path('own.py').absolute()}:double"])
-    check_tools(toolbox, renderer)
+    check_tools(toolbox.schemas, renderer)
     written = renderer.call_text("double", {"number": 21}, toolbox.schemas)
-    assert read_calls(written, toolbox.schemas) == [Call("double", {"number": 21})]
+    assert read_turn(written, toolbox.schemas).calls == [Call("double", {"number": 21})]
     between = renderer.codec.decode(renderer.result_ids([("double", "forty-two")], toolbox.schemas))
     assert "forty-two" in between and "probe" not in between
 
@@ -188,7 +189,7 @@ def test_the_calls_of_real_templates_are_read(template):
 def test_json_and_thoughts_are_no_calls():
     schemas = Toolbox(["python"]).schemas
     for text in ('{"name": "Ada"}', f"<think>{call('python')}</think>No.", f"<think>{call('python')}"):
-        assert read_calls(text, schemas) == []
+        assert read_turn(text, schemas).calls == []
 
 
 def test_a_tool_without_a_description_is_refused():

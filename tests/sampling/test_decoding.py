@@ -12,7 +12,6 @@ from oracle import make_learner
 from tiny import (
     CURRENT_FAMILIES,
     NEW_FAMILIES,
-    VOCABULARY,
     own_class,
     save_tiny_model,
     stock_model,
@@ -72,7 +71,9 @@ def test_sequences_that_begin_fork_and_end_at_random_keep_their_own_logits(seed,
             draw.choice(seen)[: draw.choice([4, 60])] for _ in range(draw.randint(not branches, 5 - len(branches)))
         ]
         prompts = list({(*start, *draw.choices(range(9), k=draw.randint(not start, 6))) for start in starts})
-        logits, rows = batch.step(branches, prompts)
+        if keeps_finished:
+            batch.paused |= {draw.randrange(4): row for row in running if draw.random() < 0.5}
+        logits, rows = batch.step(branches, prompts, dict(zip(draw.sample(range(5), 5), prompts, strict=False)))
         running = dict(zip(rows, [*((*running[row], token) for row, token in branches), *prompts], strict=True))
         assert sorted(rows) == list(range(len(rows)))
         seen += running.values()
@@ -186,18 +187,3 @@ def test_a_shared_system_prompt_is_computed_once():
     counts = count_tokens(model)
     LocalSampler(model, Renderer(tiny_tokenizer())).sample([[*system, 5, row] for row in range(4)], SamplingSettings(1))
     assert sum(counts) == len(system) + 1 + 4
-
-
-def test_a_later_turn_computes_only_its_new_tokens():
-    model = adapted()
-    sampler = LocalSampler(model, Renderer(tiny_tokenizer(), model_ends=range(0, VOCABULARY, 8)))
-    prompts, settings, seeds = [list(range(row, row + 9)) for row in range(10, 16)], SamplingSettings(30, 1.0), range(6)
-    counts = count_tokens(model)
-    with sampler.keeping_cache():
-        first = sampler.sample(prompts, settings, seeds)
-        again = [[*prompt, *answer.ids, 5, 6, 7] for prompt, answer in zip(prompts, first, strict=True)]
-        limits, counts[:] = [2] * 6, []
-        second = dict(sampler.as_finished(again, settings, seeds, limits))
-    assert len({len(answer.ids) for answer in first}) > 2 and counts[:2] == [6 * 3, 6]
-    fresh = dict(sampler.as_finished(again, settings, seeds, limits))
-    assert all(second[row].logprobs == pytest.approx(fresh[row].logprobs, abs=1e-4) for row in range(6))

@@ -93,7 +93,7 @@ def agent_with(tools: Tools, max_turns: int | None, trust: Trust, timeout: float
     """Return the agent that the options `--tools` and `--max-turns` describe. It may have no tools yet."""
     if max_turns is not None and max_turns < 1:
         raise InputError(f"--max-turns is {max_turns}. Give 1 or more.")
-    given = as_locations(as_list(tools or []))
+    given = as_list(as_locations(tools or []))
     names = [name.strip() for one in given for name in str(one).split(",") if name.strip()]
     for name in names:
         if name not in BUILT_IN and ":" not in name:

@@ -26,7 +26,7 @@ def from_group(response: Response, group: Sequence[Response], success_score: flo
     if passed:
         best = max(passed, key=lambda other: other.reward or 0)
         # Its reasoning is left out, so that the teacher thinks for itself.
-        return from_answer(without_reasoning(best.submitted or best.answer).strip("\n"))
+        return from_answer(without_reasoning(best.answer).strip("\n"))
     failed = response.reward is not None and not response.passes(success_score)
     return from_feedback(response.feedback) if failed and response.feedback.strip() else None
 

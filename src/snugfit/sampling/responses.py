@@ -23,7 +23,6 @@ class Response:
     feedback: str = ""
     rewards: dict[str, float] = field(default_factory=dict)  # each of several rewards, before it is weighted
     messages: list[Message] = field(default_factory=list)  # with tools, the turns after the prompt
-    submitted: str = ""  # what the tests judged, if that is not `answer`, such as an agent's changes to a project
     forks: list["Response"] = field(default_factory=list)
 
     @property

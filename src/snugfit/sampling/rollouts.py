@@ -194,13 +194,14 @@ class Rollouts:
                 episode, response = casts[index].episode, members[index].response
                 response.answer, response.messages = episode.answer, episode.messages
                 response.is_cut_off = episode.finish_reason == "length"
-                if isinstance(episode.judged, str):
-                    response.submitted = episode.judged
-                elif episode.judged.status == "grader_error" and episode.judged.feedback not in self._faults:
-                    self._faults.add(episode.judged.feedback)
-                    warn(f"An episode could not be judged, and is left out. {episode.judged.feedback}")
+                self._warn_if_unjudged(episode.judged)
                 yield members[index], episode.judged
         self._seconds["checking"] += stage.waited
+
+    def _warn_if_unjudged(self, judged: Verdict | str) -> None:
+        if isinstance(judged, Verdict) and judged.status == "grader_error" and judged.feedback not in self._faults:
+            self._faults.add(judged.feedback)
+            warn(f"An episode could not be judged, and is left out. {judged.feedback}")
 
     def is_unfinished(self, response: Response) -> bool:
         """Return whether the limit on tokens cut `response` off while it was still reasoning or writing its code."""
