@@ -148,7 +148,8 @@ def test_a_run_is_asked_with_its_system_prompt_and_keeps_its_scores(cli, tiny_mo
     settings = Eval(tasks="tasks.jsonl", limit=2, max_new_tokens=9)
     check_tasks(settings)
     sampler = LocalSampler(model, load_renderer(tiny_model))
-    assert score_model(sampler, sampler.renderer, settings, Path("during"), 5, "Be brief.") == {"tasks": 0.0}
+    recipe = snugfit.load_recipe(None, {"model": tiny_model, "data.system": "Be brief.", "eval": settings.model_dump()})
+    assert score_model(sampler, sampler.renderer, recipe, Path("during"), 5) == {"tasks": 0.0}
     assert read_jsonl("during/tasks-step-5.jsonl") == read_jsonl(result["samples"])
 
 
@@ -163,7 +164,8 @@ def test_a_model_that_has_learnt_an_answer_scores_during_training(tiny_model):
         optimizer.step()
     settings = Eval(tasks="tasks.jsonl", limit=4, max_new_tokens=20)
     check_tasks(settings)
-    assert score_model(LocalSampler(model, renderer), renderer, settings, Path("during"), 40) == {"tasks": 0.25}
+    recipe = snugfit.load_recipe(None, {"model": tiny_model, "eval": settings.model_dump()})
+    assert score_model(LocalSampler(model, renderer), renderer, recipe, Path("during"), 40) == {"tasks": 0.25}
 
 
 def test_a_bad_task_file_fails_before_training():
