@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import trl
-from test_decoding import adapted, count_tokens
+from sampled_models import adapted, count_tokens
 from tiny import VOCABULARY, tiny_tokenizer
 
 from snugfit.data.rendering import Renderer
