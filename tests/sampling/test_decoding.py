@@ -63,6 +63,23 @@ def test_sequences_that_begin_fork_and_end_at_random_keep_their_own_logits(seed,
             torch.testing.assert_close(logits[row], model(torch.tensor([ids])).logits[0, -1], atol=2e-4, rtol=1e-4)
 
 
+@torch.no_grad()
+def test_no_paused_episode_loses_its_cache_however_the_others_come_and_go():
+    model, draw = adapted("qwen3_5"), random.Random(0)
+    counts, batch = count_tokens(model), SlotBatch(model, CPU, 4, 200, False, keeps_finished=True)
+    read, running = {episode: (10 + episode,) for episode in range(4)}, {}
+    for _ in range(80):
+        for episode in [episode for episode in running if draw.random() < 0.5]:
+            batch.paused[episode] = running.pop(episode)
+        away = [episode for episode in read if episode not in running]
+        back = draw.sample(away, draw.randint(not running, len(away)))
+        read |= {episode: (*read[episode], 5) for episode in [*running, *back]}
+        resumed = {episode: read[episode] for episode in back}
+        rows = batch.step([(row, 5) for row in running.values()], list(resumed.values()), resumed)[1]
+        running = dict(zip([*running, *back], rows, strict=True))
+    assert sum(counts) == sum(map(len, read.values()))
+
+
 QUICK = "qwen3_5", "qwen3_moe", "gpt_oss", "gemma4-shared-keys", "granite"
 
 

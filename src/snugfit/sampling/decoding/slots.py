@@ -70,7 +70,8 @@ class SlotBatch:
         """
         count, going = len(branches) + len(prompts), {row for row, _ in branches}
         resumed = {episode: prompt for episode, prompt in (resumed or {}).items() if episode in self.paused}
-        free = [slot for slot in range(count) if slot not in going]
+        # Empty slots are taken first, so that there is always a spare one when a paused sequence has to move.
+        free = sorted((slot for slot in range(count) if slot not in going), key=set(self.paused.values()).__contains__)
         own = {}  # An episode that goes on keeps its slot if it can, so that nothing is copied.
         for episode, prompt in resumed.items():
             if self.paused[episode] in free and prompt not in own:
