@@ -10,9 +10,11 @@ import pytest
 from runs import checkpoints, job, record, start_process, steps
 
 from snugfit.tasks import function_calls
+from snugfit.tasks.environments.environment import Scene
 from snugfit.tasks.environments.toolbox import Toolbox
 from snugfit.tasks.function_calls import CallSupervisor
 from snugfit.tasks.rewards import RewardFunction
+from snugfit.tasks.sandbox import Sandbox
 from snugfit.training.stopping import Stopping
 
 pytestmark = pytest.mark.usefixtures("unplanned")
@@ -102,12 +104,13 @@ def test_the_time_limit_holds_while_a_reward_hangs(tiny_model, cli, monkeypatch)
 
 
 def test_a_call_past_the_timeout_is_ended_and_later_calls_work(capsys):
-    reward, tools = RewardFunction("own.py:runs_the_answer"), Toolbox(["own.py:wait"])
+    reward = RewardFunction("own.py:runs_the_answer")
+    tools = Toolbox(["own.py:wait"]).open(Scene({}, None, {}, Sandbox()))
     with supervised(0.5):
         assert reward("re.fullmatch('(a+)+b', 'a' * 99)", "", QUESTION) == (None, "")
         assert reward("6 * 7", "", QUESTION) == (42, "Done.")
-        assert tools.run("wait", {"seconds": 999}, None, {}).startswith("Error: TimeoutError")
-        assert tools.run("wait", {"seconds": 0}, None, {}) == "Waited."
+        assert tools.step("wait", {"seconds": 999}).startswith("Error: TimeoutError")
+        assert tools.step("wait", {"seconds": 0}) == "Waited."
         for answer, said in (("os._exit(9)", "exit code 9"), ("1 / 0", r"ZeroDivisionError.*\(line \d+\)")):
             with pytest.raises(function_calls.InputError, match=said):
                 reward(answer, "", QUESTION)

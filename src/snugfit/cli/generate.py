@@ -53,7 +53,9 @@ def generate(
         return {"messages": _chat(client, options)}
     answer = client.generate(sys.stdin.read() if prompt == "-" else prompt, raw=raw, suffix=suffix, **options)
     _finish(answer)
-    return {key: value for key, value in vars(answer).items() if key not in ("ids", "logprobs", "reasoning")}
+    return {
+        key: getattr(answer, key) for key in ("text", "finish_reason", "prompt_tokens", "completion_tokens", "seconds")
+    }
 
 
 def _chat(client: "Client", options: dict[str, Any]) -> list[dict[str, Any]]:
