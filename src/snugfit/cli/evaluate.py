@@ -1,7 +1,7 @@
 """`snugfit eval` scores a model on coding tasks or on given rows, and prints the scores."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -53,6 +53,10 @@ def evaluate(
     system: System = None,
     raw: Raw = False,
     limit: Annotated[int | None, typer.Option(help="Score only this many tasks or rows, from the start.")] = None,
+    split: Annotated[
+        Literal["test", "train", "all"] | None,
+        typer.Option(help="Score only the tasks with this `split`. By default a run gets the held-out ones."),
+    ] = None,
     timeout: Annotated[
         float | None,
         typer.Option(

@@ -18,6 +18,7 @@ FILTERS = {
     "huge_commit_filter": ("being a huge commit", "Give a repository with smaller commits."),
     "no_edit_filter": ("having no small edit to code that could be predicted", "Give a clone that has more commits."),
     "where_filter": ("not meeting data.where", "Change data.where."),
+    "split_filter": ("being a task of another `split`", "Give data.train tasks whose `split` is train."),
     "secret_filter": (
         "seeming to hold a secret (data.secrets)",
         "Set data.secrets=redact, and give text instead of tokens.",

@@ -41,7 +41,7 @@ _FORMAT = 2  # Raise this when the rows change, since it is in the name of their
 _CHARACTERS_PER_TOKEN = 2.5  # Code has about 3.5, so rows that are sized with this nearly always fit.
 _MARGINS = (MOST_FILE_BYTES, 60, 20, 3)  # How many lines around each change may be shown, from the most to the fewest.
 _BOT = re.compile(r"\[bot\]|(^|[\s<_-])bot([\s@>_-]|$)|dependabot|renovate|github-actions|pre-commit-ci", re.IGNORECASE)
-_TRAILER = re.compile(r"^([\w-]+-by|change-id|reviewed-on|git-svn-id|cc): .*\n?", re.IGNORECASE | re.MULTILINE)
+TRAILER = re.compile(r"^([\w-]+-by|change-id|reviewed-on|git-svn-id|cc): .*\n?", re.IGNORECASE | re.MULTILINE)
 _HUNK = re.compile(r"^(@@ -(\d+)(?:,(\d+))? \S+ @@).*", re.MULTILINE)
 _FILE_MODES = {"000000", "100644", "100755"}  # absent, plain and executable, as opposed to links and submodules
 _DIFF = ("diff-tree", "-r", "-M", "-z", "--raw", "--no-abbrev", "--no-ext-diff", "--no-textconv", "--indent-heuristic")
@@ -161,7 +161,7 @@ class _History:
 
     def _diff_row(self, parent: str, commit: str, message: str) -> dict[str, Any]:
         subject, _, body = message.strip().partition("\n")
-        if not (message := f"{subject}\n{_TRAILER.sub('', body)}".strip()):
+        if not (message := f"{subject}\n{TRAILER.sub('', body)}".strip()):
             raise _LeftOutError("empty_filter")
         files, skipped = self._changed_files(parent, commit, margin=3)
         diff = "".join(file.patch for _, file in files)

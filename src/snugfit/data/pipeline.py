@@ -8,7 +8,7 @@ import hashlib
 import random
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,13 +55,14 @@ class NeedsTemplateError(Exception):
 
 
 class Selection(NamedTuple):
-    """The filters that the rows of one split must pass. Only training rows have the last three."""
+    """The filters that the rows of one split must pass. Only training rows are compared with other data."""
 
     where: RowFilter
     split_by: SplitBy
     contamination: Contamination | None = None
     eval_tasks: TaskOverlap | None = None
     held_out: frozenset[int] = frozenset()  # the `content_ids` of the validation and test rows
+    is_in_other_split: Callable[[Any], bool] = lambda _: False  # whether a task's own `split` keeps it out of this one
 
 
 @dataclass(slots=True)
@@ -181,6 +182,9 @@ class Pipeline:
             selection.where.has_missed_rows |= left_out == "where_filter"
             if left_out or not (isinstance(content, BadRowError) or selection.where.keeps(content)):
                 report.drop(left_out or "where_filter", place)
+                continue
+            if selection.is_in_other_split(content):
+                report.drop("split_filter", place)
                 continue
             notes = Counter(remarks)
             try:

@@ -46,6 +46,7 @@ from snugfit.recipe.secret_values import with_redacted_texts
 from snugfit.recipe.value_types import as_list
 from snugfit.runs import RunFolder, as_begun, as_recipe
 from snugfit.tasks.environments.toolbox import Toolbox
+from snugfit.tasks.held_out import for_scoring, is_for_training, is_held_out
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks
 from snugfit.text import html_table
@@ -169,7 +170,7 @@ def _find_inputs(recipe: Recipe, report: DataReport) -> _Inputs:
     if rules.splits_source_files:
         sources = hold_out_code(sources, recipe, report)
     tasks = [(_identifying_text(task), task.reference) for name in data.decontaminate for task in load_tasks(name)]
-    scored = (task for name in recipe.eval.tasks for task in load_tasks(name)[: recipe.eval.limit])
+    scored = (task for name in recipe.eval.tasks for task in for_scoring(load_tasks(name))[: recipe.eval.limit])
     eval_tasks = [EvalTask.of(task, redacts=data.removes_secrets) for task in scored]
     # Only a run that grades answers depends on more of a database than its schema.
     graded = [file for files in sources.values() for file in files if recipe.objective.rows_are_prompts]
@@ -317,12 +318,15 @@ def _training_selection(recipe: Recipe, inputs: _Inputs) -> Selection:
 
 
 def _selection(recipe: Recipe, inputs: _Inputs, split: str, pipeline: Pipeline, of_training: Selection) -> Selection:
-    if split == "train":
-        return of_training._replace(
-            held_out=frozenset(pipeline.content_ids if inputs.rules.drops_held_out_rows else ())
-        )
     data = recipe.data
-    return Selection(RowFilter(data.where), SplitBy() if data.split_by == "time" else SplitBy(data.split_by))
+    follows_splits = inputs.rules.follows_task_splits and "split" not in data.where
+    if split == "train":
+        held_out = frozenset(pipeline.content_ids if inputs.rules.drops_held_out_rows else ())
+        selection = of_training._replace(held_out=held_out)
+        return selection._replace(is_in_other_split=is_held_out) if follows_splits else selection
+    selection = Selection(RowFilter(data.where), SplitBy() if data.split_by == "time" else SplitBy(data.split_by))
+    is_trained_on = {file.path for file in inputs.files[split]} & {file.path for file in inputs.files["train"]}
+    return selection._replace(is_in_other_split=is_for_training) if follows_splits and is_trained_on else selection
 
 
 def _load_entry(folder: Path, renderer: LazyRenderer) -> Prepared:

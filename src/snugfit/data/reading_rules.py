@@ -15,6 +15,7 @@ class Rules:
     searches_every_column: bool = True  # whether all columns are searched for secrets, and not only the trained text
     drops_eval_tasks: bool = True  # whether rows that hold a task of `eval.tasks` are not trained on
     drops_held_out_rows: bool = True  # whether rows that are also validation or test rows are not trained on
+    follows_task_splits: bool = True  # whether a task whose `split` is test is not trained on
     skips_recipes: bool = True  # whether recipe files in a source tree are skipped
     limits_empty_rows: bool = True  # whether the job stops if most rows are empty
     finds_databases: bool = True  # whether a row of an SQL task gets its database, whose schema is then in its prompt

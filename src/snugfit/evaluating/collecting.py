@@ -26,6 +26,7 @@ from snugfit.sampling.sampler import SamplingSettings, with_system
 from snugfit.signals import interrupted_by
 from snugfit.tasks.environments.toolbox import needs_shell
 from snugfit.tasks.grading import Grader, check_gradable
+from snugfit.tasks.held_out import for_training
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of, task_rows
 from snugfit.tasks.trust import SandboxChoice, Trust
@@ -92,7 +93,7 @@ def collect(
     with interrupted_by([signal.SIGTERM]), ExitStack() as held:
         held.enter_context(claim_output(destination, remedy="Choose another --out.", is_ours=_holds_collected_rows))
         every_task = _read_tasks(tasks, keep_all or agent.toolbox.judges)
-        chosen = every_task[:limit]
+        chosen = for_training(every_task, tasks)[:limit]
         prompting = with_agent(prompting, agent, chosen, max_turns, max_new_tokens)
         if not keep_all:
             check_gradable(chosen, trust)

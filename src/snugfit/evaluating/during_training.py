@@ -18,6 +18,7 @@ from snugfit.sampling.sampler import BatchSampler, Prompt, SamplingSettings
 from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.tasks.environments.toolbox import Toolbox, needs_shell
 from snugfit.tasks.grading import Grader, check_gradable
+from snugfit.tasks.held_out import for_scoring
 from snugfit.tasks.sandbox import Sandbox
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of
@@ -85,5 +86,5 @@ def _tasks_by_name(settings: Eval) -> dict[str, list[Task]]:
     for source in settings.tasks:
         if (name := name_of(source)) in loaded:
             raise InputError(f"Two files in `eval.tasks` are named {name}, so their scores would mix. Rename one.")
-        loaded[name] = load_tasks(source)[: settings.limit]
+        loaded[name] = for_scoring(load_tasks(source))[: settings.limit]
     return loaded

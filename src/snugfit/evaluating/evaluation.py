@@ -32,13 +32,14 @@ from snugfit.evaluating.summary_files import claim_summary, save_summary
 from snugfit.files.python_rows import as_passing_file
 from snugfit.recipe.objective_records import AGENT_TOKENS
 from snugfit.recipe.resolving import Overrides, read_overrides
-from snugfit.runs import find_loadable
+from snugfit.runs import RunFolder, find_loadable
 from snugfit.runs.locating import base_of, check_base
 from snugfit.sampling.client import Client, is_served
 from snugfit.sampling.sampler import SamplingSettings
 from snugfit.signals import interrupted_by
 from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.tasks.grading import Grader, check_gradable
+from snugfit.tasks.held_out import SplitChoice, in_split
 from snugfit.tasks.task import Task
 from snugfit.tasks.task_files import load_tasks, name_of
 from snugfit.tasks.trust import SandboxChoice, Trust
@@ -78,6 +79,7 @@ def evaluate(
     batch_size: int | None = None,
     trust_remote_code: bool = False,
     sandbox: SandboxChoice = "auto",
+    split: SplitChoice | None = None,
     measure: str | None = None,
     overrides: Overrides = (),
 ) -> "Evaluation | DataEvaluation":
@@ -96,7 +98,18 @@ def evaluate(
     if data is not None:
         from snugfit.evaluating.data_evaluation import evaluate_data  # Grading a file of samples needs no torch.
 
-        sampling = (samples, tools or None, max_turns, temperature, max_new_tokens, timeout, out, base_url, batch_size)
+        sampling = (
+            samples,
+            split,
+            tools or None,
+            max_turns,
+            temperature,
+            max_new_tokens,
+            timeout,
+            out,
+            base_url,
+            batch_size,
+        )
         if any(one is not None for one in sampling) or (n, top_p, seed, raw, sandbox) != (1, 1.0, 0, False, "auto"):
             raise InputError(
                 "--data samples nothing and runs no code, so it takes only --against, --measure, --set, --system, "
@@ -125,13 +138,13 @@ def evaluate(
     with as_passing_file(tasks, "tasks") as task_file:
         if not isinstance(task_file, str):
             raise InputError("`tasks` is not one set of tasks. Give a file, a Hub id, a list of dicts or a Dataset.")
-        name, every_task = (
-            name_of(task_file),
-            (load_tasks_or_prompts if agent.toolbox.judges else load_tasks)(task_file),
-        )
+        load = load_tasks_or_prompts if agent.toolbox.judges else load_tasks
+        name, every_task = name_of(task_file), load(task_file)
     own_file = Path(samples).expanduser() if samples else None
     given = {file: read_answers(file, every_task) for file in (own_file, against_file) if file}
-    chosen = _answered_in_all(every_task, list(given.values()))[:limit]
+    is_tuned = any(RunFolder(Path(one).expanduser()).exists() for one in models)
+    wanted = in_split(every_task, name, split, is_tuned=is_tuned)
+    chosen = _answered_in_all(wanted, list(given.values()))[:limit]
     prompting = with_agent(prompting, agent, chosen if models else None, max_turns, max_new_tokens)
     check_gradable(chosen, trust)
     connect = partial(Client, system=system, batch_size=batch_size, trust_remote_code=trust_remote_code)

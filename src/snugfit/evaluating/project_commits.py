@@ -10,7 +10,7 @@ from pathlib import Path
 
 from snugfit.console import note
 from snugfit.data.git import Git, top_folder
-from snugfit.data.git_history import _TRAILER, COMMIT_DIGITS, MOST_COMMITS, MOST_FILES
+from snugfit.data.git_history import COMMIT_DIGITS, MOST_COMMITS, MOST_FILES, TRAILER
 from snugfit.data.own_output import TASK_COPY
 from snugfit.data.repository import has_secret_name
 from snugfit.errors import InputError
@@ -169,7 +169,7 @@ def _has_failed(run: SuiteRun) -> bool:
 def _without_fix(message: str, diff: str) -> str:
     """Return a commit's message without its trailers, its blocks of code, and any code that `diff` adds."""
     subject, _, body = message.strip().partition("\n")
-    text = f"{subject}\n{_CODE_BLOCK.sub('', _TRAILER.sub('', body))}"
+    text = f"{subject}\n{_CODE_BLOCK.sub('', TRAILER.sub('', body))}"
     added = added_lines(diff)
     lines = {line.strip().removeprefix("return ").rstrip(";:") for line in added.split("\n")}
     for line in sorted(lines, key=lambda line: (-len(line), line)):
