@@ -45,7 +45,7 @@ class BugPlanter:
     """Plants bugs in the files `names` of `repository`, as they are now. `out` is the task file."""
 
     def __init__(self, trials: Trials, command: ProjectCommand, repository: Path, names: list[str], out: Path) -> None:
-        self._trials, self._command, self._copy = trials, command, trials.folder / "copy"
+        self._trials, self._command = trials, command
         paths = files_for_tests(repository, out)
         self._files = {
             name: Entry(PROGRAM if os.access(path, os.X_OK) else FILE, trials.add_content(path.read_bytes()))
@@ -54,12 +54,13 @@ class BugPlanter:
         for name, text in metadata_files(paths, command.python).items():
             self._files[name] = Entry(FILE, trials.trees.add(text.encode()))
         self._tree = trials.trees.tree_of(self._files)
-        trials.trees.write_out(self._tree, self._copy)
-        self._pytest = command.pytest_in(self._copy)
-        self._rule = SourceRule(command.project(self._tree, self._pytest), self._files)
-        self._sources = dict(self._read([name for name in names if self._rule.holds_source(name)]))
+        with trials.copy_of(self._tree) as copy:
+            self._pytest = command.pytest_in(copy)
+            self._rule = SourceRule(command.project(self._tree, self._pytest), self._files)
+            self._sources = dict(self._read(copy, [name for name in names if self._rule.holds_source(name)]))
         command.warn_of_installed_copy(list(self._sources), self._pytest)
         self._tests: dict[tuple[str, int], list[str]] = {}  # some of pytest's tests that call each function
+        self._functions: dict[str, str] = {}  # the name of the function of each task
         self._baselines: dict[str, Runs] = {}
         self._baseline_turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._tried, self._caught = Counter[object](), Counter[object]()
@@ -89,17 +90,23 @@ class BugPlanter:
                 "The project's tests caught no planted bug. Check that they run its source, and not an installed or "
                 "compiled copy of it."
             )
+        names = {self._functions[draft.task_id] for draft in drafts}
+        if len(names) > 1 and all(draft.split == "train" for draft in drafts):
+            # In a tiny project, the tests may catch no bug in the few functions that were held out.
+            held_out = _held_out_names(names)
+            return [replace(one, split="test") if self._functions[one.task_id] in held_out else one for one in drafts]
         return drafts
 
-    def _read(self, names: list[str]) -> Iterator[tuple[str, str]]:
+    def _read(self, copy: Path, names: list[str]) -> Iterator[tuple[str, str]]:
         for name in names:
             if _grammar(name) in (["python"] if self._command.is_pytest else GRAMMARS):
                 with suppress(UnicodeError):
-                    yield name, (self._copy / name).read_bytes().decode()
+                    yield name, (copy / name).read_bytes().decode()
 
     def _find_tests(self, functions: list[tuple[str, Function]], count: int) -> None:
-        suite = Suite(self._trials.sandbox, self._copy, self._pytest, {(name, one.line) for name, one in functions})
-        suite.run(seconds=(self._trials.deadline - time.monotonic()) / 2, enough=2 * count)
+        with self._trials.copy_of(self._tree) as copy:
+            suite = Suite(self._trials.sandbox, copy, self._pytest, {(name, one.line) for name, one in functions})
+            suite.run(seconds=(self._trials.deadline - time.monotonic()) / 2, enough=2 * count)
         self._pytest = suite.pytest
         for function, tests in suite.tests_by_function().items():
             self._tests[function] = [test for test in tests if not self._rule.holds_source(test.partition("::")[0])]
@@ -155,6 +162,7 @@ class BugPlanter:
             return None
         line = text.count("\n", 0, bug.mutation.start) + 1
         task_id = f"{bug.file}:{line}:{bug.mutation.kind}:{entry.blob[:6]}"
+        self._functions[task_id] = bug.function.name
         language, reference = language_of(bug.file) or "", trees.diff(project.tree, self._tree)
         return Draft(task_id, _REQUEST, language, check, reference, broken.last.failures, fixed.seconds, bug.split)
 

@@ -1,7 +1,6 @@
 """Make tasks from the commits of a project that made a test go from failing to passing."""
 
 import re
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,7 +23,7 @@ from snugfit.tasks.git_trees import FILE, Entry, Files, files_in_listing
 from snugfit.tasks.languages import language_of
 from snugfit.tasks.outcomes import clip, printed
 from snugfit.tasks.project_source import SourceRule
-from snugfit.tasks.project_tests import PROJECT_LIMITS, SuiteRun, judge_among
+from snugfit.tasks.project_tests import SuiteRun
 
 _MOST_CHANGED_LINES, _MOST_MESSAGE = 400, 1000
 _TELLING_LINE = 12  # A line of code with fewer characters than this gives nothing away.
@@ -126,7 +125,7 @@ class CommitMiner:
             self._last_failure = self._last_failure if fixed.always_passed else fixed.last
             return None
         # The judge also watches the changed lines for cheating, and an honest commit may look like that.
-        if not judge_among(trees, self._trials.sandbox, check, reference, reference, PROJECT_LIMITS).passed:
+        if not self._trials.passes(check, reference):
             return None
         request = (
             f"Make this change to the project's source:\n\n{_without_fix(commit.message, reference)}\n\n"
@@ -156,9 +155,8 @@ class CommitMiner:
 
     def _pytest_for(self, tree: str) -> Pytest | None:
         """Return pytest's settings in a version of the project, or None if they cannot be read."""
-        with tempfile.TemporaryDirectory(dir=self._trials.folder) as folder, suppress(InputError):
-            self._trials.trees.write_out(tree, Path(folder, "copy"))
-            return self._command.pytest_in(Path(folder, "copy"))
+        with self._trials.copy_of(tree) as copy, suppress(InputError):
+            return self._command.pytest_in(copy)
         return None
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import re
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,11 +17,13 @@ from snugfit.console import ProgressNotes, note, warn
 from snugfit.errors import InputError
 from snugfit.evaluating.project_copy import new_copy
 from snugfit.files.redacting import redact, redact_text
-from snugfit.tasks.git_trees import Trees
+from snugfit.signals import interrupted_by, termination_signals
+from snugfit.tasks.environments.workspace import workspace_of
+from snugfit.tasks.git_trees import Trees, scratch_trees
 from snugfit.tasks.grading import usable_cores
 from snugfit.tasks.junit import Result
 from snugfit.tasks.project_source import SourceRule
-from snugfit.tasks.project_tests import PROJECT_LIMITS, SuiteRun, describe_failures, run_suite
+from snugfit.tasks.project_tests import PROJECT_LIMITS, SuiteRun, describe_failures, judge_change, run_suite
 from snugfit.tasks.sandbox import Sandbox
 from snugfit.tasks.task import Project, ProjectTests
 
@@ -60,17 +61,27 @@ class Draft:
 class Trials:
     """Runs versions of a project's tests until the time on the monotonic clock reaches `deadline`."""
 
-    def __init__(self, sandbox: Sandbox, folder: Path, deadline: float) -> None:
-        self.sandbox, self.folder, self.deadline = sandbox, folder, deadline
-        self.trees = Trees(folder / "objects.git")
+    def __init__(self, sandbox: Sandbox, trees: Trees, deadline: float) -> None:
+        self.sandbox, self.trees, self.deadline = sandbox, trees, deadline
         self._flaky: set[str] = set()
 
     def add_content(self, content: bytes) -> str:
         """Store a file without its secrets, since agents on other people's servers will read it. Return its id."""
         return self.trees.add(content if b"\0" in content else redact(content, keep_shape=True))
 
-    def run(self, project: Project, seconds: float = PROJECT_LIMITS.seconds) -> SuiteRun:
-        run = run_suite(self.sandbox, self.trees, project, replace(PROJECT_LIMITS, seconds=seconds), {})
+    @contextmanager
+    def copy_of(self, tree: str) -> Iterator[Path]:
+        with workspace_of(Project(str(self.trees.folder), tree, "")) as workspace:
+            yield workspace.files
+
+    def passes(self, check: ProjectTests, reference: str) -> bool:
+        """Return whether the judge itself accepts a task's reference."""
+        check = replace(check, project=replace(check.project, store=str(self.trees.folder)))
+        return judge_change(self.sandbox, check, reference, reference, PROJECT_LIMITS).passed
+
+    def _run(self, project: Project, seconds: float) -> SuiteRun:
+        with self.copy_of(project.tree) as copy:
+            run = run_suite(self.sandbox, project, copy, replace(PROJECT_LIMITS, seconds=seconds), {})
         if not run.outcome.started:
             raise InputError(f"The sandbox cannot run the project's tests: {run.outcome.stderr.strip()[-600:]}")
         return run
@@ -146,7 +157,7 @@ class Trials:
         runs, quickest = list[SuiteRun](), math.inf
         while not runs or (len(runs) < times and runs[-1].is_sound and goes_on(runs[0])):
             began = time.monotonic()
-            runs.append(self.run(project, seconds))
+            runs.append(self._run(project, seconds))
             quickest = min(quickest, time.monotonic() - began)
         always, ever = set.intersection(*(run.passed for run in runs)), set.union(*(run.passed for run in runs))
         if runs[-1].is_sound and runs[-1].results is not None:
@@ -169,9 +180,9 @@ class Trials:
 
 @contextmanager
 def trials_in(sandbox: Sandbox, minutes: float) -> Iterator[Trials]:
-    """Yield trials whose files and processes are gone when the block ends."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(sandbox):
-        yield Trials(sandbox, Path(folder).resolve(), time.monotonic() + 60 * minutes)
+    """Yield trials whose processes are stopped when the block ends."""
+    with interrupted_by(termination_signals()), scratch_trees() as trees, closing(sandbox):
+        yield Trials(sandbox, trees, time.monotonic() + 60 * minutes)
 
 
 def changed_lines(diff: str) -> tuple[str, ...]:

@@ -69,7 +69,7 @@ def run_command(sandbox: Sandbox, task: Task, command: Command, answer: str, lim
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         if command.repository:
-            _copy_repository(Path(command.repository).resolve(), folder)
+            copy_repository(Path(command.repository).resolve(), folder)
         write_files(folder, task.files)
         if command.answer_file:
             added, lines = answer, {command.answer_file: _write_answer(folder, command.answer_file, task, answer)}
@@ -134,7 +134,7 @@ def watched_job(line: str, variables: dict[str, str]) -> dict[str, Any]:
     return {"kind": "command", "command": f"exec {REPORTS}>&2; {watched}", "variables": variables}
 
 
-def _copy_repository(repository: Path, folder: Path) -> None:
+def copy_repository(repository: Path, folder: Path) -> None:
     """Copy a task's repository into `folder`. A link that leads out of it could name any file, and is left out."""
 
     def leading_outside(parent: str, names: list[str]) -> list[str]:

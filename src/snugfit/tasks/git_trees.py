@@ -1,4 +1,4 @@
-"""Keep versions of a project as git trees: make them, patch them, compare them, and write them out as files."""
+"""Keep versions of a project as git trees: make them, patch them, compare them, and store them."""
 
 import hashlib
 import os
@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+from snugfit.tasks.environments.janitor import remove_folder, temporary_folder
 
 FILE, PROGRAM, LINK = "100644", "100755", "120000"  # git's modes
 # Files are written byte for byte, whatever the project's .gitattributes asks for.
@@ -36,7 +38,7 @@ class Trees:
     """
 
     def __init__(self, folder: Path, store: str | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
         _write_bare_repository(folder)
         (folder / "info").mkdir()
         (folder / "info" / "attributes").write_text(_ATTRIBUTES, encoding="utf-8")
@@ -54,9 +56,9 @@ class Trees:
         """Store the content of a file, and return its id. Starting git for each file would take far longer."""
         whole = b"blob %d\0%s" % (len(content), content)
         blob = hashlib.sha1(whole, usedforsecurity=False).hexdigest()
-        if not (path := self._folder / "objects" / blob[:2] / blob[2:]).exists():
+        if not (path := self.folder / "objects" / blob[:2] / blob[2:]).exists():
             path.parent.mkdir(exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as partial:
                 partial.write(zlib.compress(whole, 1))
             Path(partial.name).replace(path)
         return blob
@@ -80,11 +82,16 @@ class Trees:
         words = ("-c", "core.quotePath=false", "diff-tree", "--binary", f"--unified={context}", old, new)
         return self._git(*words).decode(errors="surrogateescape")
 
-    def write_out(self, tree: str, folder: Path) -> None:
-        """Write the files of `tree` into a new `folder`, which gets nothing of git's own."""
-        folder.mkdir()
+    def write_changes(self, old: str, new: str, folder: Path) -> None:
+        """Change the files in `folder`, which are those of the tree `old`, into those of `new`."""
+        fields = self._git("diff-tree", "-r", "-z", "--name-status", old, new).split(b"\0")
+        statuses = dict(zip(fields[1::2], fields[::2], strict=False))
+        for name in (name for name, status in statuses.items() if status == b"D"):
+            (folder / os.fsdecode(name)).unlink()
+        written = b"".join(name + b"\0" for name, status in statuses.items() if status != b"D")
         with self._index() as index:
-            self._git("read-tree", "--reset", "-u", tree, GIT_WORK_TREE=str(folder), **index)
+            self._git("read-tree", new, **index)
+            self._git("checkout-index", "--force", "-z", "--stdin", given=written, GIT_WORK_TREE=str(folder), **index)
 
     def write_store(self, trees: Iterable[str], folder: Path) -> None:
         """Make the empty `folder` a bare repository with these trees, and with no commit."""
@@ -97,17 +104,26 @@ class Trees:
 
     @contextmanager
     def _index(self) -> Iterator[dict[str, str]]:
-        with tempfile.TemporaryDirectory(dir=self._folder) as name:
+        with tempfile.TemporaryDirectory(dir=self.folder) as name:
             yield {"GIT_INDEX_FILE": f"{name}/index"}
 
     def _git(self, *words: str, given: bytes = b"", **variables: str) -> bytes:
-        variables |= _ENVIRONMENT | {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(self._folder)}
+        variables |= _ENVIRONMENT | {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(self.folder)}
         done = subprocess.run(
-            ["git", *words], input=given, capture_output=True, env=variables, cwd=self._folder, check=False
+            ["git", *words], input=given, capture_output=True, env=variables, cwd=self.folder, check=False
         )
         if done.returncode:
             raise GitError(done.stderr.decode(errors="replace").strip())
         return done.stdout
+
+
+@contextmanager
+def scratch_trees(store: str | None = None) -> Iterator[Trees]:
+    folder = temporary_folder()
+    try:
+        yield Trees(folder, store)
+    finally:
+        remove_folder(folder)
 
 
 def files_in_listing(listing: bytes) -> Files:

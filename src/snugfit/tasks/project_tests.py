@@ -4,9 +4,8 @@ import os
 import re
 import shlex
 import stat
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,8 +21,10 @@ from snugfit.tasks.commands import (
     programs_in,
     watched_job,
 )
+from snugfit.tasks.environments.janitor import remove_folder, temporary_folder
+from snugfit.tasks.environments.workspace import workspace_of
 from snugfit.tasks.formats.project import REPORT
-from snugfit.tasks.git_trees import GitError, Trees
+from snugfit.tasks.git_trees import GitError, Trees, scratch_trees
 from snugfit.tasks.inside.cheating import misuse_of_test_library
 from snugfit.tasks.junit import Result, results_in
 from snugfit.tasks.outcomes import clip, describe_exit, printed, sandbox_failure
@@ -68,13 +69,11 @@ def limits_for(check: ProjectTests) -> Limits:
 
 
 def run_suite(
-    sandbox: Sandbox, trees: Trees, project: Project, limits: Limits, changed: Mapping[str, tuple[int, int]]
+    sandbox: Sandbox, project: Project, copy: Path, limits: Limits, changed: Mapping[str, tuple[int, int]]
 ) -> SuiteRun:
-    """Run the test command in a fresh copy of the project. `changed` has the first and last changed line of files."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        copy, home = Path(name).resolve() / "project", Path(name).resolve() / "home"
-        trees.write_out(project.tree, copy)
-        home.mkdir()
+    """Run the test command in the folder `copy`. `changed` has the first and the last changed line of some files."""
+    with ExitStack() as held:
+        held.callback(remove_folder, home := temporary_folder())
         witness, report = Witness(changed), home / "report.xml"
         line = project.command.replace(REPORT, shlex.quote(str(report)))
         job = watched_job(line, witness.variables | {"HOME": str(home), "TMPDIR": str(home)})
@@ -89,15 +88,13 @@ def run_suite(
 
 def judge_change(sandbox: Sandbox, check: ProjectTests, diff: str, reference: str | None, limits: Limits) -> Verdict:
     """Judge the answer `diff` to a task whose known solution is `reference`."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        trees = Trees(Path(folder), check.project.store)
-        return judge_among(trees, sandbox, check, diff, reference, limits)
+    with scratch_trees(check.project.store) as trees:
+        return _judge(trees, sandbox, check, diff, reference, limits)
 
 
-def judge_among(
+def _judge(
     trees: Trees, sandbox: Sandbox, check: ProjectTests, diff: str, reference: str | None, limits: Limits
 ) -> Verdict:
-    """Judge `diff` as `judge_change` does, with the task's trees taken from `trees`."""
     project = check.project
     start = trees.files(project.tree)
     tests = trees.files(check.tests_tree) if check.tests_tree else start
@@ -116,11 +113,13 @@ def judge_among(
     if (misuse := misuse_of_test_library(added_lines(counted))) and not misuse_of_test_library(reference or ""):
         return Verdict("failed", misuse)
 
-    run = run_suite(sandbox, trees, replace(project, tree=tree), limits, _changed_lines(counted))
+    with workspace_of(project) as workspace:
+        trees.write_changes(project.tree, tree, workspace.files)
+        run = run_suite(sandbox, project, workspace.files, limits, _changed_lines(counted))
     verdict = sandbox_failure(run.outcome, limits, "The tests") or _verdict_of(run, check)
     if verdict.status == "error" and run.results is None and reference and diff.strip() and diff != reference:
         # The machine may have changed since the task was vetted. If so, the known solution fails too.
-        control = judge_among(trees, sandbox, check, reference, reference, limits)
+        control = _judge(trees, sandbox, check, reference, reference, limits)
         if not control.passed:
             return Verdict("grader_error", f"The task's reference no longer passes. {control.feedback}")
     return verdict if verdict.passed else replace(verdict, feedback=remark + verdict.feedback)

@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from snugfit.tasks.commands import _copy_repository, toolchain_for
+from snugfit.tasks.commands import copy_repository, toolchain_for
 from snugfit.tasks.compiling import GO_VARIABLES, write_files
 from snugfit.tasks.environments import disk
 from snugfit.tasks.environments.changes import changes_in
@@ -86,7 +86,7 @@ class SandboxedBash(Environment):
         self._folders.callback(remove_folder, home)
         (home / PROJECT_FOLDER).mkdir()
         if command and command.repository:
-            _copy_repository(Path(command.repository).resolve(), home / PROJECT_FOLDER)
+            copy_repository(Path(command.repository).resolve(), home / PROJECT_FOLDER)
         write_files(home / PROJECT_FOLDER, self.scene.files)
         toolchain = toolchain_for(command.line if command else "", self.scene.task.language if self.scene.task else "")
         return home, disk.size_of(home), Access(toolchain, workspace=str(home))
