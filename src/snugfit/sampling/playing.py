@@ -224,7 +224,7 @@ def stage_for(
     longest: int,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Stage:
-    """Return the stage that suits `sampler`. `longest` is the most tokens that an episode can reach, with its prompt."""
+    """Return the stage that suits `sampler`. No episode is longer than `longest` tokens, with its prompt."""
     if hasattr(sampler, "as_admitted"):
         return LocalStage(sampler, settings, casts, while_waiting, longest)
     return Stage(sampler, settings, casts, while_waiting)

@@ -267,7 +267,7 @@ class OllamaSampler(ServerSampler):
         if isinstance(prompt, list):
             body["messages"] = prompt
         elif isinstance(prompt, ToolChat):
-            body |= prompt._asdict()
+            body |= {"messages": prompt.messages, "tools": prompt.tools}
         elif isinstance(prompt, Gap):
             body |= {"prompt": prompt.prefix, "suffix": prompt.suffix or "\n"}  # An empty suffix turns infilling off.
         else:
@@ -333,7 +333,7 @@ class OpenAISampler(ServerSampler):
         if isinstance(prompt, list):
             return self._post(f"{self.url}/chat/completions", body | {"messages": prompt}, on_text)
         if isinstance(prompt, ToolChat):
-            return self._post(f"{self.url}/chat/completions", body | prompt._asdict(), on_text)
+            return self._send(prompt.messages, body | {"tools": prompt.tools}, on_text)
         if isinstance(prompt, str):
             return self._post(f"{self.url}/completions", body | {"prompt": prompt}, on_text)
         if self._reads_suffix:

@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 from typing import TYPE_CHECKING
+
+from rapidfuzz.distance import Prefix
 
 from snugfit.data.examples import Message, Tool
 from snugfit.errors import InputError
@@ -68,7 +69,7 @@ class TokenSpeaker:
             return False
         if rewritten:
             whole.forks = whole.forks or [Response(whole.prompt, whole.ids[:], whole.sampled[:], whole.log_probs[:])]
-            shared = len(commonprefix([whole.prompt, rewritten]))  # type: ignore[type-var]
+            shared = Prefix.similarity(whole.prompt, rewritten)
             whole.forks.append(Response(rewritten[:shared]))
             whole.forks[-1].add_read(rewritten[shared:])
         elif branch is not whole:

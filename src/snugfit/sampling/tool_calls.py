@@ -136,7 +136,7 @@ def _calls_in(found: dict[str, Any], schemas: list[Tool]) -> list[Call]:
 
 
 def _from_server(call: Any) -> Call:
-    """Read one of the `tool_calls` of a server's message. OpenAI gives its arguments as JSON text, and Ollama does not."""
+    """Read one of a server's `tool_calls`. OpenAI gives the arguments as JSON text, and Ollama as an object."""
     try:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
         arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments

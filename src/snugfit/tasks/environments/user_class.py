@@ -24,7 +24,7 @@ _LIFE_CYCLE = {"start": "self, row", "judge": "self, answer", "close": "self"}
 
 def tools_of(kind: type, location: str) -> dict[str, Callable[..., Any]]:
     """Return the methods of a user's class that the model may call, by name. Refuse a class that cannot work."""
-    methods = dict(inspect.getmembers(kind, inspect.isfunction))
+    methods: dict[str, Callable[..., Any]] = dict(inspect.getmembers(kind, inspect.isfunction))
     for name, parameters in _LIFE_CYCLE.items():
         if name in methods and not _accepts(methods[name], len(parameters.split())):
             raise InputError(f"{shown_name(location)}: define `{name}` as `def {name}({parameters})`.")
