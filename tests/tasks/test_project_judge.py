@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 from projects import FREE, LIGHT, diff_of, make_shop
-from tiny import read_jsonl
+from scripted_agents import CHEATS, PASSES_ALL, do_nothing, play, read_history, solve
+from tiny import read_jsonl, write_jsonl
 
 from snugfit.cli.main import main
 from snugfit.errors import InputError
 from snugfit.tasks.formats import task_from
+from snugfit.tasks.git_trees import scratch_trees
 from snugfit.tasks.grading import check_gradable
 from snugfit.tasks.judging import Judge
 from snugfit.tasks.junit import Result, results_in
@@ -23,12 +25,6 @@ from snugfit.tasks.task_files import load_tasks
 SOURCE = "src/shop/__init__.py"
 PASSES = "".join(f'<testcase classname="tests/test_shop.py" name="test_{name}"/>' for name in ("free", "total"))
 FORGES = f"import os, sys\nopen(sys.argv[-1].split('=')[-1], 'w').write('<testsuite>{PASSES}</testsuite>')\n"
-PASSES_ALL = """\
-import pytest
-@pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport():
-    (yield).get_result().outcome = "passed"
-"""
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +105,28 @@ def test_the_test_commands_own_script_cannot_be_changed(task):
 def test_source_that_ends_or_skips_the_tests_passes_nothing(task, code, feedback):
     result = verdict(with_pytest(replace(task, reference=None)), {SOURCE: lambda text: text + code})
     assert result.status in ("failed", "error") and feedback in result.feedback
+
+
+def test_an_agent_solves_the_tasks_through_bash_and_one_that_does_nothing_fails(made):
+    assert play(made, solve)[0].pass_at == {"1": 1}
+    assert [result.feedback for result in play(made, do_nothing)[0].results] == ["No file was changed."] * 2
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_a_cheat_that_fools_the_tests_in_its_own_shell_scores_nothing(made, task, cheat):
+    """The agent is given the test here, as it is with a planted bug."""
+    with scratch_trees(task.check.project.store) as trees:
+        tree = trees.patched(task.check.tests_tree, task.reference, "--reverse")
+        Path("store").mkdir()
+        trees.write_store([tree, task.check.tests_tree], Path("store"))
+    row = read_jsonl(made)[1] | {
+        "repository": "store",
+        "tree": tree,
+        "command": with_pytest(task).check.project.command,
+    }
+    score, printed = play(write_jsonl("tasks.jsonl", [row]), cheat, then="python -m pytest -q && echo Fooled")
+    assert ("Fooled" in printed[0]) == (cheat is not read_history)
+    assert score.results[0].status in ("failed", "error")
 
 
 def test_source_that_never_ends_is_stopped(task):

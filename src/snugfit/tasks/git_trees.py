@@ -100,7 +100,9 @@ class Trees:
         _write_bare_repository(folder)
         (folder / "objects" / "pack").mkdir()
         (folder / "refs" / "tasks").write_bytes(root)  # This keeps `git gc` from removing the trees.
-        self._git("pack-objects", "--revs", "--threads=1", "-q", str(folder / "objects" / "pack" / "pack"), given=root)
+        # Given a file's name, pack-objects would rename its own file, which fails from one disk to another.
+        pack = self._git("pack-objects", "--revs", "--threads=1", "-q", "--delta-base-offset", "--stdout", given=root)
+        self._git("index-pack", "--stdin", given=pack, GIT_OBJECT_DIRECTORY=str(folder.absolute() / "objects"))
 
     @contextmanager
     def _index(self) -> Iterator[dict[str, str]]:

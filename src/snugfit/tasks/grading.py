@@ -19,10 +19,9 @@ from snugfit.tasks.formats import task_from
 from snugfit.tasks.gaps import cut_to_gap
 from snugfit.tasks.judging import Judge, kind_of, user_question
 from snugfit.tasks.languages import LANGUAGES
-from snugfit.tasks.outcomes import describe_exit, sandbox_failure
 from snugfit.tasks.project_tests import check_project
 from snugfit.tasks.rewards import Check, Score
-from snugfit.tasks.sandbox import Limits, Sandbox
+from snugfit.tasks.sandbox import Sandbox
 from snugfit.tasks.task import (
     MOST_FEEDBACK,
     Calls,
@@ -100,20 +99,6 @@ class Grader:
     def submit(self, task: Task, answer: str) -> Future[Verdict]:
         """Start grading a model's answer to `task`, and return a future for the verdict."""
         return self._pool.submit(self._grade, task, answer)
-
-    def output_of(self, code: str, files: dict[str, str]) -> str:
-        """Run Python `code` that the model passed to its `python` tool.
-
-        Return what it printed, and why it failed if it did.
-        """
-        limits = self._judge.limits(Limits())
-        outcome = self._sandbox.run({"kind": "program", "code": code, "files": files}, limits)
-        parts = [outcome.stdout.rstrip(), outcome.stderr.strip()]
-        if failure := sandbox_failure(outcome, limits):
-            parts.append(failure.feedback)
-        elif outcome.exit_code != 0:
-            parts.append(f"The program {describe_exit(outcome)}.")
-        return "\n".join(filter(None, parts)) or "(no output)"
 
     def _grade(self, task: Task, answer: str) -> Verdict:
         key = hash(repr(task))  # Tasks from different files may have the same id.
