@@ -89,7 +89,8 @@ def _behaviour(value: Any) -> Any:
 
 
 def _of_tasks(source: str, limit: int | None) -> str:
-    rows = [dict(row) for _, row in task_rows(source)]
+    # A task of Harbor's has a digest of its content beside the path of its folder, which may move.
+    rows = [{key: value for key, value in row.items() if key != "harbor_task"} for _, row in task_rows(source)]
     databases = {path: database_digest(path) for path in databases_in(rows)}
     if Path(source).is_file():  # The rows of a file hold absolute paths, which change when it moves.
         return _hash([_of_text_file(Path(source)), limit, *databases.values()])
