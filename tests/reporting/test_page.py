@@ -1,5 +1,6 @@
 """What the report says, and which run folders it copes with."""
 
+import html
 import json
 import math
 import re
@@ -147,3 +148,43 @@ def test_a_report_holds_no_credentials(cli):
     assert cli("report", run).code == 0
     page = (run / "report.html").read_text()
     assert "I saw REDACTED" in page and "me:REDACTED@" in page and "hunter" not in page and "sesame" not in page
+
+
+def episode(*commands, output="<b>a.py</b>"):
+    messages = []
+    for command in commands:
+        call = {"function": {"name": "bash", "arguments": command}}
+        messages += [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": output}]
+    return [*messages, {"role": "assistant", "content": "Done.", "reasoning_content": "It passes."}]
+
+
+def shown_turns(messages):
+    """The label and the text of each part that the page shows of a rollout with these messages."""
+    run = folder("run", steps(2))
+    response = {"text": "raw text", "reward": 1, "messages": messages}
+    write_lines(run / "rollouts.jsonl", [{"step": 1, "prompt": "Look.", "responses": [response]}])
+    page = write_report([run], Path("page.html")).read_text()
+    parts = re.findall(r'<p class="turn[^>]*>([^<]*)</p>\s*<pre[^>]*>\n([^<]*)</pre>', page)
+    assert ("raw text" in page) != bool(parts)
+    return [(label, html.unescape(text)) for label, text in parts]
+
+
+def test_an_episode_is_shown_turn_by_turn():
+    token = "ghp_" + "k3J9xQ2mZ7" * 4
+    commands = {"command": 'ls\necho "<é>"'}, json.dumps({"command": f"echo {token}"}), {"a": [1], "b": "c"}, "{broken"
+    texts = 'ls\necho "<é>"', "echo REDACTED", "a: [1]\nb: c", "{broken"
+    expected = [
+        part for n, text in enumerate(texts, 1) for part in [(f"Turn {n}: bash", text), ("Output", "<b>a.py</b>")]
+    ]
+    assert shown_turns(episode(*commands)) == [*expected, ("Turn 5: reasoning", "It passes."), ("Turn 5", "Done.")]
+
+
+def test_a_long_episode_keeps_its_start_and_its_end():
+    parts = shown_turns(episode(*[{"command": "ls"}] * 1000, output="x" * 9000))
+    assert len(parts) == 121 and parts[-1] == ("Turn 1001", "Done.") and "1,882 parts" in parts[60][1]
+    assert max(len(text) for _, text in parts) < 4100
+
+
+@pytest.mark.parametrize("messages", [None, 7, [3], [{}], [{"role": "assistant", "tool_calls": [{}]}], episode()])
+def test_a_rollout_without_a_readable_episode_is_shown_as_its_text(messages):
+    assert shown_turns(messages) == []

@@ -43,6 +43,8 @@ _OTHERS = (
     _ChartSpec("Gradient norm", "grad_norm", remark="before clipping"),
     _SPEED,
     _ChartSpec("Groups without signal", "no_signal_share", share=True),
+    _ChartSpec("Sampled tokens", "sampled_tokens", remark="in a step"),
+    _ChartSpec("Skipped prompts", "skipped_prompts", remark="which were always or never solved"),
     _ChartSpec("Entropy", "entropy", remark="nats a token"),
     _ChartSpec("Response length", "length", remark="tokens"),
     _ChartSpec("Responses cut off", "truncated_share", share=True),

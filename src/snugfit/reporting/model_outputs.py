@@ -1,12 +1,13 @@
 """Choose the few model outputs that the report shows: answers to tasks before and after training, and rollouts."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.files.redacting import redact_text
+from snugfit.reporting.episodes import Turn, turns_of
 from snugfit.reporting.snapshot import RunSnapshot
 from snugfit.runs import RunFolder, json_objects, read_json_object, whole_lines
 from snugfit.runs.origins import Origin, read_origin
@@ -22,6 +23,12 @@ class ShownText:
     label: str
     text: str
     feedback: str = ""
+    turns: list[Turn] = field(default_factory=list)  # If it called tools, these are shown in place of `text`.
+
+    @classmethod
+    def of(cls, label: str, text: str, messages: Any, feedback: str | None = None) -> "ShownText":
+        turns = [Turn(turn.label, _shorten(turn.text), turn.kind) for turn in turns_of(messages)]
+        return cls(label, _shorten(text), _shorten(feedback), turns)
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,9 @@ def rollouts_of(run: RunSnapshot) -> list[OutputGroup]:
 def _rollout(row: dict[str, Any]) -> OutputGroup:
     rewards = [None if one.get("reward") is None else f"{one['reward']:.4g}" for one in row["responses"]]
     texts = [
-        ShownText(f"Reward {reward}" if reward else "Response", _shorten(one["text"]), _shorten(one.get("feedback")))
+        ShownText.of(
+            f"Reward {reward}" if reward else "Response", one["text"], one.get("messages"), one.get("feedback")
+        )
         for one, reward in zip(row["responses"], rewards, strict=True)
     ]
     remark = f"reward {' and '.join(filter(None, rewards))}" if any(rewards) else ""
@@ -103,7 +112,7 @@ def _during_training(run: RunSnapshot, name: str) -> ScoreSection:
     tasks = sorted((task for task in after if task in before), key=lambda task: before[task] == after[task])
     examples = []
     for task in tasks[:_SHOWN]:
-        texts = [ShownText(label, _shorten(answers[task])) for label, answers in sides.items()]
+        texts = [ShownText.of(label, *answers[task]) for label, answers in sides.items()]
         examples.append(OutputGroup(task, "unchanged" if first < last and before[task] == after[task] else "", texts))
     if first == last:
         return ScoreSection(name, "", None, f"step {last:,}", curve.values[-1], "", examples)
@@ -139,17 +148,17 @@ def _from_eval_summary(summary: dict[str, Any], folder: Path, origin: Origin | N
             remark += f" {sentence.replace(against['model'], other_model, 1)}"
     examples = []
     for task in [task for task in dict.fromkeys([*changes, *results]) if task in ours and task in results][:_SHOWN]:
-        texts = [ShownText(other_model, _shorten(theirs[task]))] if task in theirs else []
-        texts.append(ShownText(label.capitalize(), _shorten(ours[task]), _shorten(results[task]["feedback"])))
+        texts = [ShownText.of(other_model, *theirs[task])] if task in theirs else []
+        texts.append(ShownText.of(label.capitalize(), *ours[task], results[task]["feedback"]))
         examples.append(OutputGroup(task, changes.get(task, results[task]["status"]), texts))
     before = against["pass_at"]["1"] if against else None
     return ScoreSection(summary["name"], other_model, before, label, summary["pass_at"]["1"], remark, examples)
 
 
-def _answers(file: Path) -> dict[str, str]:
-    """Read the first answer to each task from a file of samples."""
-    rows = whole_lines(file)
-    return {row["task_id"]: row.get("completion", "") for row in rows if "task_id" in row and not row.get("sample")}
+def _answers(file: Path) -> dict[str, tuple[str, Any]]:
+    """Read the first answer to each task from a file of samples, as its text and any messages of its episode."""
+    rows = (row for row in whole_lines(file) if "task_id" in row and not row.get("sample"))
+    return {row["task_id"]: (row.get("completion", ""), row.get("messages")) for row in rows}
 
 
 def _shorten(text: str | None) -> str:
