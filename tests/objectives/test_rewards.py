@@ -65,7 +65,8 @@ def train_on(shares_solved, chance):
     """Steps of 4 prompts, each of which all 8 responses pass or all fail, with nothing held out."""
     health = Health()
     for share in shares_solved:
-        health.add_step([[float(chance.random() < share)] * 8 for _ in range(4)], has_signal=True)
+        rewards = [float(chance.random() < share) for _ in range(4)]
+        health.add_step([[reward] * 8 for reward in rewards], rewards, has_signal=True)
         health.add_validation(None)
         health.check(OBJECTIVES["grpo"], is_last_step=False)
 

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from snugfit.console import warn
 from snugfit.data.sample import Row, Sample
-from snugfit.data.store import Split
 from snugfit.model.head import Loss
 from snugfit.model.packing import Pack
 from snugfit.objectives import responses
 from snugfit.objectives.losses import estimated_kl, grpo_losses, importance_weights
-from snugfit.objectives.objective import Batch, Objective
-from snugfit.objectives.responses import CLIPPED, DISAGREEMENT, after_prompt, attempt
+from snugfit.objectives.objective import Batch
+from snugfit.objectives.responses import CLIPPED, DISAGREEMENT, Groups, RewardedObjective, after_prompt, attempt
 from snugfit.recipe import schema
-from snugfit.sampling.rollouts import Response, Rollouts
+from snugfit.sampling.responses import Response
+from snugfit.sampling.rollouts import Rollouts
 
 _SMALLEST_SPREAD = 1e-4
 
@@ -30,7 +30,7 @@ def advantages(rewards: Sequence[float]) -> list[float]:
     return ((np.array(rewards) - np.mean(rewards)) / (np.std(rewards, ddof=1) + _SMALLEST_SPREAD)).tolist()
 
 
-class Grpo(Objective):
+class Grpo(RewardedObjective):
     mean_names = (DISAGREEMENT, CLIPPED, "kl")
     # If the sampler is known to differ from the trainer, this keeps the trainer's log-probabilities from the first
     # update of a step, by pack and chunk.
@@ -44,12 +44,14 @@ class Grpo(Objective):
     def begin_step(self, is_off_policy: bool) -> None:
         self.first_log_probs = {} if is_off_policy else None
 
-    def collect(self, split: Split, rows: Sequence[int], rollouts: Rollouts | None) -> Batch:
-        assert rollouts
-        groups = rollouts.graded(split, rows)
-        if self.settings.rewards == ("tests",):
-            for group in groups:
-                self._spare_unfinished(group, rollouts)
+    def has_signal(self, group: Sequence[Response], rollouts: Rollouts) -> bool:
+        unfinished = self._unfinished(group, rollouts)
+        return len({response.reward for response in group if response not in unfinished} - {None}) > 1
+
+    def learn_from(self, groups: Groups, rollouts: Rollouts, replaced: Groups = ()) -> Batch:
+        sampled = [*groups, *replaced]
+        for group in sampled:
+            self._spare_unfinished(group, rollouts)
         weighed = [self._weighed(group) for group in groups]
         live = [group for group in weighed if any(advantage for _, advantage in group)]
         # Without a KL term, a group whose rewards are all equal has no gradient, so it is not computed. Its tokens
@@ -57,16 +59,25 @@ class Grpo(Objective):
         learnt = [pair for group in (weighed if self.settings.beta else live) for pair in group]
         # If that leaves nothing, one response still runs with no weight, to compare the trainer with the sampler.
         learnt = learnt or [(groups[0][0], 0.0)]
-        samples = [attempt(after_prompt(response.prompt, response), response, weight) for response, weight in learnt]
+        samples = [
+            attempt(after_prompt(branch.prompt, branch), branch, weight)
+            for response, weight in learnt
+            for branch in response.branches
+        ]
         size = max(1, sum(len(response.log_probs) for group in weighed for response, _ in group))
-        return responses.batch_of(samples, size, groups, len(groups) - len(live), rollouts.renderer.codec)
+        return responses.batch_of(samples, size, sampled, len(sampled) - len(live), rollouts.renderer.codec)
 
-    def _spare_unfinished(self, group: list[Response], rollouts: Rollouts) -> None:
+    def _unfinished(self, group: Sequence[Response], rollouts: Rollouts) -> list[Response]:
+        if self.settings.rewards != ("tests",):  # The user's own reward may be meant to punish length.
+            return []
+        return [one for one in group if one.reward == 0 and rollouts.is_unfinished(one)]
+
+    def _spare_unfinished(self, group: Sequence[Response], rollouts: Rollouts) -> None:
         """Exclude from training the responses that got a reward of 0 because the token limit cut them off.
 
         Nobody knows whether they would have passed, and ranking them below the others would teach the model to hurry.
         """
-        unfinished = [one for one in group if one.reward == 0 and rollouts.is_unfinished(one)]
+        unfinished = self._unfinished(group, rollouts)
         if unfinished and not self._has_warned_of_cuts:
             self._has_warned_of_cuts = True
             warn("Some responses are cut off before they finish, and teach nothing. Raise objective.max_new_tokens.")

@@ -21,14 +21,27 @@ def from_feedback(feedback: str) -> str:
     return f"\n\nAn earlier answer was wrong:\n\n{feedback}\n\nNow give a correct answer."
 
 
-def from_group(response: Response, group: Sequence[Response], success_score: float) -> str | None:
+def from_group(
+    response: Response, group: Sequence[Response], success_score: float, has_shell: bool = False
+) -> str | None:
+    """Return the hint for `response`. If the model `has_shell`, its work lies in its commands and not in its answer."""
     passed = [other for other in group if other is not response and other.passes(success_score)]
     if passed:
         best = max(passed, key=lambda other: other.reward or 0)
+        if has_shell and (commands := "\n".join(_commands_of(best))):
+            return f"\n\nThese commands have solved this task:\n\n{commands}\n\nNow solve it yourself."
         # Its reasoning is left out, so that the teacher thinks for itself.
         return from_answer(without_reasoning(best.answer).strip("\n"))
     failed = response.reward is not None and not response.passes(success_score)
     return from_feedback(response.feedback) if failed and response.feedback.strip() else None
+
+
+def _commands_of(response: Response) -> Iterator[str]:
+    for message in response.messages:
+        for call in message.get("tool_calls", ()):
+            arguments = call["function"]["arguments"]
+            if call["function"]["name"] == "bash" and isinstance(arguments, dict) and "command" in arguments:
+                yield f"$ {arguments['command']}"
 
 
 def answers_in(row: Row) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32]]]:

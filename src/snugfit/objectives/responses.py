@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.data.sample import Row, Sample
+from snugfit.data.store import Split
 from snugfit.data.tokenizing import Codec
 from snugfit.model.frozen_prefix import FrozenPrefix
 from snugfit.model.packing import make_packs
 from snugfit.model.policy import Policy
-from snugfit.objectives.objective import Batch
+from snugfit.objectives.objective import Batch, Objective
 from snugfit.objectives.teacher_format import Ends
 from snugfit.recipe.schema import ObjectiveKeys
-from snugfit.sampling.rollouts import Response
+from snugfit.sampling.responses import Response
+from snugfit.sampling.rollouts import Rollouts
 
 Groups = Sequence[Sequence[Response]]
 DISAGREEMENT, CLIPPED = "rollout_probs_diff_mean", "clipped_share"
@@ -38,6 +40,22 @@ class Attempt(Sample):
     # If the teacher is another model: this sample in that model's chat format, and its end tokens if they differ.
     rewritten: Sample | None = None
     ends: Ends | None = None
+
+
+class RewardedObjective(Objective):
+    """An objective that learns from groups of scored responses, so that `step/selection.py` can choose the groups."""
+
+    def collect(self, split: Split, rows: Sequence[int], rollouts: Rollouts | None) -> Batch:
+        assert rollouts
+        return self.learn_from(rollouts.graded(split, rows), rollouts)
+
+    def has_signal(self, group: Sequence[Response], rollouts: Rollouts) -> bool:
+        """Return whether these responses to one prompt are worth training on."""
+        raise NotImplementedError
+
+    def learn_from(self, groups: Groups, rollouts: Rollouts, replaced: Groups = ()) -> Batch:
+        """Return a batch that trains on `groups`. Those `replaced` had no signal, and count only in the metrics."""
+        raise NotImplementedError
 
 
 def after_prompt(prompt: Sequence[int] | NDArray[np.int32], response: Response) -> Sample:
@@ -115,6 +133,8 @@ def batch_of(samples: Sequence[Attempt], size: float, groups: Groups, without_si
         # The mean negative log-probability of sampled tokens estimates the entropy of the model's distribution.
         "entropy": -statistics.fmean(value for response in responses for value in response.log_probs),
         "length": statistics.fmean(len(response.log_probs) for response in responses),
+        "sampled_tokens": sum(len(response.log_probs) for response in responses),
+        "sampled_prompts": len(groups),
         "truncated_share": statistics.fmean(response.is_cut_off for response in responses),
     }
     for name in dict.fromkeys(name for response in responses for name in response.rewards):
@@ -131,7 +151,9 @@ def _example(groups: Groups, decode: Callable[[list[int]], str]) -> dict[str, An
     ranked = [sorted(group, key=lambda response: -(response.reward or 0)) for group in groups]
     group = max(ranked, key=lambda group: (group[0].reward or 0) - (group[-1].reward or 0))
     shown = [group[0], group[-1]] if len(group) > 1 else group
-    return {
-        "prompt": decode(group[0].prompt),
-        "responses": [{"text": decode(one.ids), "reward": one.reward, "feedback": one.feedback} for one in shown],
-    }
+
+    def logged(one: Response) -> dict[str, Any]:
+        episode = {"messages": one.messages} if len(one.messages) > 1 else {}
+        return {"text": decode(one.ids), "reward": one.reward, "feedback": one.feedback} | episode
+
+    return {"prompt": decode(group[0].prompt), "responses": list(map(logged, shown))}

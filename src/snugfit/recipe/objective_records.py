@@ -80,7 +80,7 @@ OBJECTIVES = {
         learning_rate=2e-5,
         rows="prompts",
         needs=["sampler", "reward", "reference"],
-        extra_keys=["clip"],
+        extra_keys=["clip", "select_prompts"],
         why_invalid=lambda keys: (
             "grpo compares the answers of a group, so `group_size` must be 2 or more" if keys.group_size < 2 else None
         ),
@@ -95,6 +95,7 @@ OBJECTIVES = {
         learning_rate=3e-5,
         rows="prompts",
         needs=["sampler", "reward", "teacher"],
+        extra_keys=["select_prompts"],
         no_signal_advice="No response had feedback, or a sibling that reached objective.success_score; rollouts.jsonl "
         "shows some. Lower that score, have the reward function return feedback, or train with sft first.",
         collapse_remedy="a lower objective.teacher_rate",

@@ -147,6 +147,12 @@ def _check_function(value: str, built_in: tuple[str, ...] = ("bash", "python")) 
     return value
 
 
+def _check_sandbox(value: Any) -> Any:
+    if not (isinstance(value, str) and re.fullmatch(r"auto|none|harbor:\S+", value)):
+        raise ValueError("must be `auto`, `none` or harbor:NAME")
+    return value
+
+
 def _check_rewards(given: Any) -> Any:
     """Check `objective.reward`, which is kept as a string if it names one reward, and as a tuple if several."""
     rewards = as_list(as_locations(given))
@@ -167,6 +173,8 @@ class ObjectiveKeys(Section):
     """The training objective. A key of this section is refused if it does not apply to that objective."""
     group_size: Count = 8
     """Answers sampled for each prompt; 1 for sdft and distill."""
+    select_prompts: bool = True
+    """Whether a step replaces groups that teach nothing, and mostly skips prompts that are always or never solved."""
     temperature: Positive = 1.0
     """The temperature for sampling, which also applies to the probabilities in the loss."""
     max_new_tokens: Count = 512
@@ -236,6 +244,10 @@ class ObjectiveKeys(Section):
     @property
     def is_rewarded(self) -> bool:
         return "reward" in self.record.needs
+
+    @property
+    def selects_prompts(self) -> bool:
+        return self.select_prompts and "select_prompts" in self.record.keys
 
     @property
     def rows_are_prompts(self) -> bool:
@@ -435,9 +447,10 @@ class Recipe(Section):
     """Decides the split, the order of the rows, the adapter's initial weights, dropout and sampling."""
     trust_remote_code: bool = False
     """Whether Python code that comes with the model, or that a task names as its `check`, may run on this machine."""
-    sandbox: Literal["auto", "none"] = "auto"
+    sandbox: Annotated[str, BeforeValidator(_check_sandbox)] = "auto"
     """`auto` isolates generated code, and refuses to run it where that is impossible. `none` runs it with your files
-    and your network."""
+    and your network. `harbor:NAME` is like `auto`, and names the back end of Harbor's tasks, such as `harbor:modal` or
+    `harbor:module:Class`. Their default is Docker."""
     chat_template: Name | None = None
     """A Jinja file that replaces the model's own template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -73,6 +73,7 @@ _READING_OF_FORMAT_1 = {
     "finds_databases": False,
     "splits_each_source": False,
     "splits_source_files": False,
+    "follows_task_splits": False,
 }
 # Format 1 numbered the fixes that changed some tokens, and stored the latest as `fingerprints.rendering`. That is
 # missing in 0.1, 4 in 0.2, and 5 in 0.3. A run that a later release resumed has the 4 of the rules that it kept.
@@ -136,6 +137,8 @@ def _kept_by(run: "RunFolder", record: dict[str, Any]) -> Kept:
     # A stored recipe names every key that its release knew.
     stored = run.stored_values()
     defaults: dict[str, Any] = {}
+    if stored.get("objective.name") in ("grpo", "sdpo"):  # Each step took its rows, whatever their rewards were.
+        defaults["objective.select_prompts"] = False
     if "data.rows" not in stored:  # A source tree was read as plain text.
         defaults["data.rows"] = "text"
     if "tuning.quantize_experts" not in stored:  # 0.1 neither adapted nor quantized the experts of a MoE.

@@ -32,6 +32,11 @@ class Batches:
         size = self._train.batch_size
         return self._epoch_order(epoch)[index * size : (index + 1) * size].tolist()
 
+    def row_at(self, position: int) -> int:
+        """Return the index of the row at `position` in the orders of all epochs, laid end to end."""
+        epoch, index = divmod(position, len(self._lengths))
+        return int(self._epoch_order(epoch)[index])
+
     def step_tokens(self, epoch: int = 0) -> NDArray[np.int64]:
         starts = np.arange(0, len(self._lengths), self._train.batch_size)
         return np.add.reduceat(self._lengths[self._epoch_order(epoch)].astype(np.int64), starts)

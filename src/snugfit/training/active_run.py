@@ -9,6 +9,7 @@ from snugfit.data.preparing import Prepared
 from snugfit.planning.plans import ServerPlan
 from snugfit.recipe import Recipe
 from snugfit.step.batches import Batches
+from snugfit.step.selection import selection_for
 from snugfit.tasks.function_calls import CallSupervisor
 from snugfit.training.guarding import InterruptedStepError, PassGuard
 from snugfit.training.progress import Progress
@@ -38,6 +39,7 @@ class ActiveRun:
         self.learner, self.journal = self.guard.learner, self.guard.journal
         self.ranks, self.folder = self.learner.ranks, self.journal.folder
         self.batches = Batches(self.data.train.lengths, self.recipe)
+        self.selection = selection_for(self.recipe, self.data.train, self.batches, self.learner.objective)
         self.result_figures: dict[str, Any] = {}  # What run.json says of the result, once that is written.
         self.sampler = SAMPLERS[self.recipe.objective.sampler](self.recipe, self.data, self.guard, self.server_plan)
         self.rollouts = self.sampler.rollouts

@@ -29,7 +29,7 @@ class Health:
     a gradient, and is "silent" if it does not.
     """
 
-    recent: list[float] = field(default_factory=list)  # each training group's mean reward since the last validation
+    recent: list[float] = field(default_factory=list)  # each training prompt's mean reward since the last validation
     lowest: float | None = None  # the lowest reward of any one response
     best: float | None = None  # the best validation's mean reward
     best_error: float = 0.0  # the standard error of that mean
@@ -41,9 +41,10 @@ class Health:
     unscored_steps: int = 0  # steps in a row in which no response got a reward
     has_disagreed: bool = False  # whether the user has been warned that sampler and trainer differ
 
-    def add_step(self, groups: Sequence[Sequence[float]], has_signal: bool) -> None:
+    def add_step(self, groups: Sequence[Sequence[float]], by_prompt: Sequence[float], has_signal: bool) -> None:
+        """Record the rewards of a step's `groups`. `by_prompt` has a mean for each prompt, also if it was skipped."""
+        self.recent += by_prompt  # The responses of one group are not independent.
         for rewards in filter(None, groups):
-            self.recent.append(statistics.fmean(rewards))  # The responses of one group are not independent.
             self._note_lowest(rewards)
         self.had_signal |= has_signal
         self.unscored_steps = 0 if any(groups) else self.unscored_steps + 1
@@ -68,7 +69,8 @@ class Health:
         rewards, self.recent = self.recent if held_out is None else held_out, []
         if not rewards:
             return False
-        lowest = self._note_lowest(rewards)
+        # A training prompt's reward may be an estimate, which can be lower than any response's.
+        lowest = self._note_lowest(held_out or [statistics.fmean(rewards)])
         self.last, error = statistics.fmean(rewards), statistics.pstdev(rewards) / math.sqrt(len(rewards))
         if self.best is None or self.last >= self.best:
             self.best, self.best_error, self.low_in_a_row = self.last, error, 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from snugfit.errors import SnugfitError
 from snugfit.step.learner import StepResult
+from snugfit.step.selection import History
 from snugfit.training.health import Health
 
 _MOST_BAD_STEPS = 10  # This many skipped or diverged steps in a row end the run.
@@ -37,10 +38,13 @@ class Progress:
     health: Health = field(default_factory=Health)
     validations_without_gain: int = 0  # validations since the best one
     learning_rate: float | None = None  # the peak rate, if it comes from a search
+    history: History = field(default_factory=History)
 
     def __post_init__(self) -> None:
         if isinstance(self.health, dict):  # It was read from a checkpoint's JSON.
             self.health = Health(**self.health)
+        if isinstance(self.history, dict):
+            self.history = History(**self.history)
 
     def become(self, other: "Progress") -> None:
         """Take over the state of `other`, as a search does when it turns to another trial."""

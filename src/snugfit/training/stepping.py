@@ -21,7 +21,9 @@ from snugfit.training.saving import Saver
 def take_step(run: ActiveRun, saver: Saver) -> tuple[StepResult, dict[str, Any]]:
     """Take the next step, and return its result and its line for metrics.jsonl."""
     started, step, learner = time.perf_counter(), run.progress.step + 1, run.learner
-    batch = run.sampler.collect(step, run.batches)  # For SFT, this only reads the rows from the token cache.
+    # For SFT, this only reads the rows from the token cache.
+    selected = run.sampler.collect(step, run.selection, run.progress.history)
+    batch = selected.batch
     learner.objective.begin_step(run.sampler.is_off_policy)
 
     def compute() -> StepResult:
@@ -43,12 +45,13 @@ def take_step(run: ActiveRun, saver: Saver) -> tuple[StepResult, dict[str, Any]]
     seconds = time.perf_counter() - started
 
     run.progress.add_step(result, seconds)
+    run.progress.history = selected.history
     line = {key: value for key, value in asdict(result).items() if key != "skipped" or value}
     line |= line.pop("means") | batch.metrics
     if run.rollouts:
         line |= run.sampler.shares_of(seconds)
         run.journal.keep_rollouts(step=step, **(batch.example or {}))
-        run.progress.health.add_step(batch.rewards, has_signal=line["no_signal_share"] < 1)
+        run.progress.health.add_step(batch.rewards, selected.prompt_rewards, has_signal=line["no_signal_share"] < 1)
         if not run.sampler.is_off_policy:
             run.progress.health.compare_with_sampler(line.get(DISAGREEMENT, 0.0), step)
     saver.can_save = True

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from snugfit.data.preparing import Prepared
-from snugfit.objectives.objective import Batch
 from snugfit.planning.plans import ServerPlan
 from snugfit.recipe import Recipe
 from snugfit.sampling.local import LocalSampler
 from snugfit.sampling.rollouts import Rollouts
 from snugfit.sampling.sampler import BatchSampler
-from snugfit.step.batches import Batches
+from snugfit.step.selection import History, Selected, Selection
 from snugfit.training.guarding import PassGuard
 from snugfit.training.samplers.sampler import RunSampler
 
@@ -27,9 +26,9 @@ class LocalRunSampler(RunSampler):
             sampler = self._sampler(self._learner.settings.sampling_batch or 1)
             self.rollouts = Rollouts(sampler, data.renderer, recipe, guard.spread_sampling)
 
-    def collect(self, step: int, batches: Batches) -> Batch:
+    def collect(self, step: int, selection: Selection, history: History) -> Selected:
         with self._sampling(step, interruptible=True):
-            return self._learner.objective.collect(self._data.train, batches.rows(step), self.rollouts)
+            return selection.collect(step, history, self.rollouts)
 
     def sampled(self, step: int, work: Callable[[], T]) -> T:
         with self._sampling(step):

@@ -5,12 +5,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 from snugfit.data.preparing import Prepared
-from snugfit.objectives.objective import Batch
 from snugfit.planning.plans import ServerPlan
 from snugfit.recipe import Recipe
 from snugfit.sampling.rollouts import Rollouts
 from snugfit.sampling.sampler import BatchSampler
-from snugfit.step.batches import Batches
+from snugfit.step.selection import History, Selected, Selection
 from snugfit.training.guarding import PassGuard
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ class RunSampler:
         """Return a context in which the sampler is ready for use."""
         return nullcontext()
 
-    def collect(self, step: int, batches: Batches) -> Batch:
+    def collect(self, step: int, selection: Selection, history: History) -> Selected:
         """Return the samples that step number `step` trains on, with new responses if the objective needs them."""
         raise NotImplementedError
 

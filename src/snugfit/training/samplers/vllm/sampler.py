@@ -9,13 +9,12 @@ from functools import partial
 from typing import TypeVar
 
 from snugfit.data.preparing import Prepared
-from snugfit.objectives.objective import Batch
 from snugfit.planning.plans import ServerPlan
 from snugfit.recipe import Recipe
 from snugfit.sampling.rollouts import Rollouts
 from snugfit.sampling.sampler import BatchSampler
-from snugfit.step.batches import Batches
 from snugfit.step.ranks import Ranks
+from snugfit.step.selection import History, Selected, Selection
 from snugfit.training.guarding import PassGuard
 from snugfit.training.samplers.sampler import RunSampler
 from snugfit.training.samplers.vllm.process import find_program
@@ -30,7 +29,7 @@ class VllmRunSampler(RunSampler):
     def __init__(self, recipe: Recipe, data: Prepared, guard: PassGuard, plan: ServerPlan | None) -> None:
         super().__init__(recipe, data, guard, plan)
         self._server = RunServer(recipe, data, guard, plan)
-        self._ahead: Future[Batch] | None = None
+        self._ahead: Future[Selected] | None = None
         self._waited = 0.0  # The seconds that the last step waited for its batch.
         if recipe.objective.samples:
             self.rollouts = Rollouts(self._server.sampler, data.renderer, recipe, Ranks(self._ranks.device).spread)
@@ -47,28 +46,28 @@ class VllmRunSampler(RunSampler):
                 self._ranks.on_leader(lambda: held.enter_context(self._server.running()))
             yield
 
-    def collect(self, step: int, batches: Batches) -> Batch:
+    def collect(self, step: int, selection: Selection, history: History) -> Selected:
         """Return the samples for `step`. With `objective.sample_ahead`, start sampling the next step's as well."""
-        started, objective, settings = time.perf_counter(), self._learner.objective, self._recipe.objective
+        started, settings = time.perf_counter(), self._recipe.objective
         if not (rollouts := self.rollouts):
-            return objective.collect(self._data.train, batches.rows(step), None)
+            return selection.collect(step, history, None)
 
-        def sample(number: int) -> Batch:
+        def sample(number: int, before: History) -> Selected:
             rollouts.begin(number)
-            return objective.collect(self._data.train, batches.rows(number), rollouts)
+            return selection.collect(number, before, rollouts)
 
-        def on_leader() -> tuple[Batch, bool]:
-            batch = self._take_ahead()
+        def on_leader() -> tuple[Selected, bool]:
+            selected = self._take_ahead()
             with self._server.awake(of_teacher=settings.generate_from_teacher):
-                batch = batch or sample(step)
-                if settings.sample_ahead and step < batches.steps:
-                    self._begin_ahead(partial(sample, step + 1))
-            return batch, settings.sample_ahead or self._server.proof.has_other_base
+                selected = selected or sample(step, history)
+                if settings.sample_ahead and step < selection.batches.steps:
+                    self._begin_ahead(partial(sample, step + 1, selected.history))
+            return selected, settings.sample_ahead or self._server.proof.has_other_base
 
         with self._guard.watching(interruptible=True):
-            batch, self.is_off_policy = self._ranks.on_leader(on_leader)
+            selected, self.is_off_policy = self._ranks.on_leader(on_leader)
         self._waited = time.perf_counter() - started
-        return batch
+        return selected
 
     def sampled(self, step: int, work: Callable[[], T]) -> T:
         def on_leader() -> T:
@@ -90,7 +89,7 @@ class VllmRunSampler(RunSampler):
         checking = 0.0 if self._recipe.objective.sample_ahead else super().shares_of(step_seconds)["checking_share"]
         return {"sampling_share": waited - checking, "checking_share": checking, "training_share": 1 - waited}
 
-    def _begin_ahead(self, sample: Callable[[], Batch]) -> None:
+    def _begin_ahead(self, sample: Callable[[], Selected]) -> None:
         """Start the function `sample` in another thread. No new weights may be sent to the server until it returns."""
         future = self._ahead = Future()
 
@@ -102,7 +101,7 @@ class VllmRunSampler(RunSampler):
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _take_ahead(self) -> Batch | None:
+    def _take_ahead(self) -> Selected | None:
         """Wait for the batch that is being sampled in the background, and return it. Return None if there is none."""
         self._wait_for_ahead()
         future, self._ahead = self._ahead, None
