@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from oracle import make_learner, random_ids
-from tiny import save_tiny_model, tiny_tokenizer
+from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
 from torch.profiler import profile
 
 import snugfit
@@ -84,3 +84,36 @@ def test_the_plan_covers_the_real_cache(family, plain, tmp_path, monkeypatch):
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     measured = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     assert measured <= sum(plan.breakdown[part] for part in ("cache", "activations", "head")) <= 1.3 * measured
+
+
+def plan_on_a_card(model, *keys, rows=64):
+    usual = f"model={model} objective.name=grpo data.max_length=64 hardware.gpu=t4 train.batch_size=4"
+    return snugfit.plan(snugfit.load_recipe(overrides=[*usual.split(), *keys]), rows=rows)
+
+
+@pytest.mark.slow
+def test_the_plan_allows_for_replacing_groups(tiny_model):
+    keys = "objective.max_new_tokens=400", "fit.micro_batch_tokens=100000", "fit.recompute_layers=none"
+    usual, plain = (plan_on_a_card(tiny_model, *keys, f"objective.select_prompts={on}") for on in (True, False))
+    assert 1.5 < usual.seconds.expected / plain.seconds.expected <= 2  # Sampling is most of a step.
+    assert usual.breakdown["activations"] > 1.8 * plain.breakdown["activations"]  # One pass holds the whole step.
+    assert usual.settings["sampling_batch"] == plain.settings["sampling_batch"] == 32
+
+
+@pytest.mark.slow
+def test_the_plan_counts_turns_output_and_tests(tiny_model):
+    def seconds_of_a_step(*keys, **fields):
+        write_jsonl(
+            "tasks.jsonl", [{"task_id": n, "prompt": f"Fix {n}.", "tests": "assert x"} | fields for n in range(4)]
+        )
+        same = "data.train=tasks.jsonl data.split=[1,0,0] data.max_length=2000 objective.select_prompts=false"
+        plan = plan_on_a_card(tiny_model, *same.split(), "objective.max_new_tokens=600", *keys, rows=None)
+        return plan.seconds.expected, " ".join(plan.advice)
+
+    answer, _ = seconds_of_a_step()
+    short, advice = seconds_of_a_step("objective.tools=python")
+    assert short < answer and "4 turns, with 300 tokens from the model and 300 from its tools" in advice
+    assert seconds_of_a_step("objective.tools=python", "objective.max_turns=100")[0] > short
+    tested, advice = seconds_of_a_step("objective.tools=bash", test_seconds=50)
+    # 32 episodes, each of which runs the tests twice, share 8 cores.
+    assert 400 < tested < 410 and "30 turns" in advice and "tests that take 50 s" in advice

@@ -131,8 +131,9 @@ def _on_learning(fitter: Fitter, settings: Settings, seconds: float) -> Iterator
         yield f"A learning rate of {rate:g} is far off for {settings.method}: {lowest:g} to {highest:g} is usual."
     if not settings.tuning_method.has_adapter and fitter.workload.tokens / steps < _FEWEST_TOKENS_FOR_FULL_TUNING:
         yield f"{fitter.workload.tokens // steps:,} tokens a step make full tuning noisy. Raise train.batch_size."
-    if (objective := fitter.recipe.objective).samples:
-        yield f"This is for responses that all reach {objective.max_new_tokens:,} tokens, and leaves out their checks."
+    if sampling := fitter.memory.sampling:
+        twice = " Each step may sample twice, to replace groups that teach nothing." if sampling.rounds > 1 else ""
+        yield sampling.episode.assumption() + twice
     if train.time_limit and seconds > parse_duration(train.time_limit):
         yield (
             f"The run takes about {format_duration(seconds)}, longer than train.time_limit ({train.time_limit}). "

@@ -112,7 +112,7 @@ class Fitter:
             return speed
         teaching = self.memory.teacher.seconds_per_token(settings, rates) if self.memory.teacher else 0
         speed = 1 / (1 / speed + teaching) / self.recipe.objective.updates_per_batch
-        sampling = self.memory.sampling.seconds(settings, rates, on_cpu=not self.target.device.is_accelerator)
+        sampling = self.memory.sampling.seconds(settings, rates, self.target)
         if self.recipe.objective.sampler == "local":
             sampling += self.memory.sampling.forward_passes(settings) * self.memory.streaming.copy_seconds(settings)
         return self.workload.tokens / (self.workload.tokens / speed + self.workload.batches.steps * sampling)
@@ -370,5 +370,6 @@ class Fitter:
             return speed
         # Of the time spent sampling, only the wait for weights that are not on the device depends on these settings.
         fetching = self.memory.sampling.seconds_fetching(settings, rates)
-        fetching += self.recipe.objective.max_new_tokens * self.memory.streaming.copy_seconds(settings)
+        fetching += self.memory.sampling.episode.written * self.memory.streaming.copy_seconds(settings)
+        fetching *= self.memory.sampling.rounds
         return speed / (1 + speed * fetching * self.workload.batches.steps / self.workload.tokens)

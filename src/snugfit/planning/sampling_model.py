@@ -9,6 +9,8 @@ from snugfit.model.expert_kernels import four_bit_reading
 from snugfit.model.families import family_of
 from snugfit.model.kernel_choice import Kernels
 from snugfit.model.packing import make_packs
+from snugfit.planning.episode_model import Episode
+from snugfit.planning.hardware import Target
 from snugfit.planning.savings.sharding import ShardingModel
 from snugfit.planning.time_model import SECONDS_PER_CALL, Rates
 from snugfit.planning.tracing import Stage, Tracer, peak_of
@@ -19,6 +21,7 @@ from snugfit.sampling.decoding.decoder import Way, fastest_way
 from snugfit.sampling.decoding.growing_cache import HEADROOM
 from snugfit.sampling.decoding.padded import PREFILL_TOKENS
 from snugfit.sampling.decoding.slots import cache_length
+from snugfit.step.selection import ROUNDS, half_group
 from snugfit.step.settings import Settings
 
 # Sampling holds five tensors of this size: the previous and the current logits, the log-probabilities, the
@@ -35,14 +38,17 @@ class SamplingModel:
         self._model, self._config = tracer.model, tracer.model.text_config
         layers, self._sharding = self._model.layer_shapes, ShardingModel(tracer.model)
         self._query_width = max(layer.heads * layer.head_size for layer in layers)
+        self.episode = Episode.of(objective, workload.train)
+        self.rounds = ROUNDS if objective.selects_prompts else 1  # how often a step samples
 
     def responses(self, settings: Settings) -> int:
-        """Return the number of responses that one device samples in a step."""
+        """Return the number of responses that one device samples in a round."""
         return math.ceil(self._workload.sampled.prompts / settings.count) * self._objective.group_size
 
     def forward_passes(self, settings: Settings) -> int:
         """Return how many forward passes a step's sampling takes: one for each new token of each batch."""
-        return math.ceil(self.responses(settings) / (settings.sampling_batch or 1)) * self._objective.max_new_tokens
+        batches = math.ceil(self.responses(settings) / (settings.sampling_batch or 1))
+        return self.rounds * batches * self.episode.written
 
     def memory(self, settings: Settings) -> dict[str, int]:
         rows, size = settings.sampling_batch or 1, self._tracer.precision(settings).compute.itemsize
@@ -94,11 +100,16 @@ class SamplingModel:
             total += weight.size * traffic[four_bit_reading(kernels, rows * weight.used_share, is_fast)]
         return total
 
-    def seconds(self, settings: Settings, rates: Rates, on_cpu: bool) -> float:
-        """Return the predicted seconds that a step spends sampling.
+    def seconds(self, settings: Settings, rates: Rates, target: Target) -> float:
+        """Return the predicted seconds that a step spends sampling, and waiting for a shell and a project's tests."""
+        on_cpu = not target.device.is_accelerator
+        sampling = self._seconds_of_a_round(settings, rates, on_cpu)
+        episodes = self._workload.sampled.prompts * self._objective.group_size
+        waiting = self.episode.waiting(episodes, target.count, target.device.is_present)
+        # A card samples while commands run, but the last episode's still have to be waited for.
+        return self.rounds * (sampling + waiting if on_cpu else max(sampling + self.episode.seconds, waiting))
 
-        Time spent waiting for rewards and tools is not counted.
-        """
+    def _seconds_of_a_round(self, settings: Settings, rates: Rates, on_cpu: bool) -> float:
         model, size = self._model, self._tracer.precision(settings).compute.itemsize
         prompt, new = self._workload.sampled.usual_prompt, self._objective.max_new_tokens
         responses = self.responses(settings)
@@ -119,14 +130,16 @@ class SamplingModel:
         else:
             calls = sum(stage.usage.host_calls for stage in self._forward(settings, tokens))
         waiting, read = SECONDS_PER_CALL * calls, self._distinct(math.ceil(rows)) * prompt
-        if self._objective.tools and not is_fast:
-            read += (self._objective.max_turns - 1) * rows * (prompt + new / 2)
-        computing = read * flops / rates.flops + new * (busy + waiting if on_cpu else max(busy, waiting))
+        further_turns = self.episode.turns - 1
+        # The fast decoder continues from its cache. The model's own code reads the whole episode again in each turn.
+        read += rows * (self.episode.read if is_fast else further_turns * (prompt + new / 2))
+        passes = self.episode.written + further_turns
+        computing = read * flops / rates.flops + passes * (busy + waiting if on_cpu else max(busy, waiting))
         return batches * computing + self.seconds_fetching(settings, rates, batches)
 
     def seconds_fetching(self, settings: Settings, rates: Rates, batches: int = 1) -> float:
-        """Return the seconds that a step's sampling spends fetching a sharded model's weights from other devices."""
-        return self._sharding.traffic_of_sampling(settings, batches * self._objective.max_new_tokens) / rates.link
+        """Return the seconds that a round of sampling spends fetching a sharded model's weights from other devices."""
+        return self._sharding.traffic_of_sampling(settings, batches * self.episode.written) / rates.link
 
     def _caches(self, rows: int, tokens: int, size: int) -> list[int]:
         """Return the bytes of each layer's KV cache or recurrent state, for `rows` sequences of `tokens` tokens each.
@@ -143,7 +156,8 @@ class SamplingModel:
 
         The responses to one prompt are consecutive, and a batch may start in the middle of them.
         """
-        return min(rows, math.ceil(rows / self._objective.group_size) + 1)
+        size = half_group(self._objective) if self._objective.selects_prompts else self._objective.group_size
+        return min(rows, math.ceil(rows / size) + 1)
 
     def _forward(self, settings: Settings, tokens: int) -> list[Stage]:
         length = 2 ** math.ceil(math.log2(max(2, tokens)))  # Rounding up lets a search reuse a few traces.

@@ -20,6 +20,7 @@ from snugfit.recipe import Recipe
 from snugfit.step.batches import Batches, pack_groups, packs_by_device, tokens_of
 from snugfit.step.learner import VALIDATION_ROWS_AT_ONCE
 from snugfit.step.rate_race import FORWARD_SHARE
+from snugfit.step.selection import ROUNDS
 from snugfit.step.settings import Settings
 
 _ROWS_TO_LOOK_AT = 1024
@@ -134,7 +135,7 @@ class Workload:
         steps, new = [*self._steps[0], *self._steps[1]], self._objective.max_new_tokens
         seen = attrgetter("teacher") if self._objective.generate_from_teacher else lambda sample: sample
         prompts = [len(seen(sample)) - new for samples in steps for sample in samples]
-        return Sampled(max(map(len, steps)) // self._objective.group_size, float(np.mean(prompts)), max(prompts))
+        return Sampled(len(steps[0]) // self._objective.group_size, float(np.mean(prompts)), max(prompts))
 
     def most_tokens_on_a_device(self, count: int) -> int:
         return max(self.longest, math.ceil(int(self.batches.step_tokens().max()) * self._growth / count))
@@ -218,19 +219,21 @@ class Workload:
         looked_at = 1 if are_alike else max(2, _ROWS_TO_LOOK_AT // self._batch_size)
         usual = range(1, min(batches.steps, looked_at) + 1)
         heavy: set[int] = set()
-        if self.train.split is not None and batches.steps > looked_at:
-            in_first_epoch = range(1, min(batches.steps, batches.steps_per_epoch) + 1)
+        selects = self._objective.selects_prompts  # Such a run may reach any row, however few steps it has.
+        if self.train.split is not None and (batches.steps > looked_at or selects):
+            reached = batches.steps_per_epoch if selects else min(batches.steps, batches.steps_per_epoch)
+            in_first_epoch = range(1, reached + 1)
             heavy = set((np.argsort(-batches.step_tokens()[: len(in_first_epoch)])[: looked_at // 2] + 1).tolist())
             heavy.add(max(in_first_epoch, key=lambda step: self.train.lengths[batches.rows(step)].max()))
-        return [self._samples(step) for step in usual], [self._samples(step) for step in sorted(heavy - set(usual))]
+        heavy_rows = [batches.rows(step) for step in sorted(heavy - set(usual))]
+        if selects:  # If every group of both rounds has a signal, a step trains on them all.
+            further = [row for step in range(1, ROUNDS + 1) for row in batches.rows(step)]
+            heavy_rows = [[*dict.fromkeys(rows + further)][: ROUNDS * self._batch_size] for rows in heavy_rows or [[]]]
+        return [self._samples(batches.rows(step)) for step in usual], list(map(self._samples, heavy_rows))
 
-    def _samples(self, step: int) -> list[Sample]:
+    def _samples(self, rows: list[int]) -> list[Sample]:
         largest_samples = objective_class(self._objective).largest_samples
-        return [
-            sample
-            for index in self.batches.rows(step)
-            for sample in largest_samples(self.train[index], self._objective)
-        ]
+        return [sample for index in rows for sample in largest_samples(self.train[index], self._objective)]
 
     def _packed(self, settings: Settings) -> list[list[list[Pack]]]:
         key = _packing_key(settings)
