@@ -36,8 +36,8 @@ def pytest_configure(config: Any) -> None:
 class _Witness:
     """A pytest plugin that proves that the tests ran, by printing a secret `token` when they start and end.
 
-    It prints the token at the end only if some test passed, and the answer neither skipped a test nor interfered with
-    one.
+    It prints the token at the end, with the number of passes, only if some test passed, and the answer neither skipped
+    a test nor interfered with one.
     """
 
     def __init__(self, token: str, lines: dict[str, list[int]]) -> None:
@@ -61,7 +61,7 @@ class _Witness:
 
     def pytest_unconfigure(self) -> None:
         finding = self._finding or self._watch.finding() or ("" if self._passed else "No test passed.")
-        report(finding or f"{self._token} ended")
+        report(finding or f"{self._token} ended{self._passed}")
 
 
 class _Coverage:
