@@ -10,6 +10,7 @@ PYTHON ?= $(shell for python in $(PYTHON_NAMES) $(PYENV_PYTHONS); do "$$python" 
 UV := .tools/uv/bin/uv
 SKYPILOT := .tools/skypilot
 VLLM := .tools/vllm/bin/vllm
+HARBOR := .tools/harbor
 OLDEST := .tools/oldest
 PYTEST_FLAGS ?= --numprocesses 2 --dist worksteal
 TORCH_TESTS := tests/devices tests/model tests/objectives tests/planning tests/sampling tests/training
@@ -17,7 +18,7 @@ TORCH_TESTS := tests/devices tests/model tests/objectives tests/planning tests/s
 # Container images often set this. The install compiles no bytecode, so every process would then compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-oldest test-vllm lint pins check-pins test-oldest-torch test-newest-torch
+.PHONY: install demo test test-slow test-oldest test-harbor test-vllm lint pins check-pins test-oldest-torch test-newest-torch
 
 install: .venv/.installed
 
@@ -33,6 +34,10 @@ test-slow: install $(SKYPILOT)/.installed
 # The other targets run the same tests against a stand-in. These share servers, so they run in one process.
 test-vllm: install $(VLLM)
 	SNUGFIT_TEST_VLLM=$(abspath $(VLLM)) .venv/bin/pytest $(PYTEST_FLAGS) --numprocesses 0 tests/serving
+
+# The other targets skip the tests that need Harbor.
+test-harbor: install $(HARBOR)/.installed
+	PATH="$$PATH:$(abspath $(HARBOR))/bin" .venv/bin/pytest $(PYTEST_FLAGS) tests/tasks/test_harbor.py
 
 lint: install
 	.venv/bin/ruff check
@@ -69,6 +74,14 @@ $(SKYPILOT)/.installed: | .venv/bin/pip
 	$(SKYPILOT)/bin/python -m pip install --quiet --no-compile skypilot==0.14.1
 	touch $@
 
+# Harbor needs Python 3.12. Its trials run in processes of their own, so this environment needs nothing else.
+HARBOR_PYTHON ?= $(shell for python in $(PYTHON_NAMES) $(PYENV_PYTHONS); do "$$python" $(subst 11,12,$(IS_USABLE)) && echo "$$python" && break; done)
+$(HARBOR)/.installed:
+	@test -n "$(HARBOR_PYTHON)" || { echo "Harbor needs Python 3.12 or newer. Name one: make HARBOR_PYTHON=/path/to/python" >&2; exit 1; }
+	"$(HARBOR_PYTHON)" -m venv $(HARBOR)
+	$(HARBOR)/bin/python -m pip install --quiet --no-compile harbor==0.26.0
+	touch $@
+
 $(VLLM): .ci/build-vllm | .venv/bin/pip
 	.ci/build-vllm .venv/bin/python .tools/vllm
 
@@ -78,9 +91,10 @@ $(UV): | .venv/bin/pip
 
 # Pins
 
+# The extra `dev` has all others but `harbor`, whose libraries would move torch's pin on Python 3.12.
 # Pins that still resolve are kept. UPGRADE=--upgrade moves them all, and UPGRADE='--upgrade-package torch' moves one.
 pins: $(UV)
-	$(UV) pip compile pyproject.toml --quiet --no-config --all-extras --universal --python-version 3.11 --no-annotate \
+	$(UV) pip compile pyproject.toml --quiet --no-config --extra dev --universal --python-version 3.11 --no-annotate \
 	  --custom-compile-command 'make pins' --output-file constraints.txt $(UPGRADE)
 
 check-pins: $(UV)
@@ -122,6 +136,6 @@ test-oldest-torch test-newest-torch: test-%-torch: $(UV)
 	export VIRTUAL_ENV=.tools/torch-$* && \
 	torch=$$($(UV) pip compile pyproject.toml --quiet --no-deps --only-binary torch --resolution $(RESOLUTION_$*) | grep '^torch==') && \
 	echo "Testing with $$torch" && \
-	$(UV) pip compile pyproject.toml --quiet --all-extras --upgrade-package "$$torch" --output-file $$VIRTUAL_ENV/requirements.txt && \
+	$(UV) pip compile pyproject.toml --quiet --extra dev --upgrade-package "$$torch" --output-file $$VIRTUAL_ENV/requirements.txt && \
 	$(UV) pip install --quiet --exact --requirements $$VIRTUAL_ENV/requirements.txt --editable .
 	.tools/torch-$*/bin/pytest $(PYTEST_FLAGS) $(TORCH_TESTS)

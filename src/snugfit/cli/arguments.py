@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -32,7 +32,11 @@ ToolsOption = Annotated[
 ]
 MaxTurns = Annotated[int | None, typer.Option(help="With tools, the most turns in an episode. By default 30.")]
 SandboxOption = Annotated[
-    Literal["auto", "none"], typer.Option(help="With none, generated code runs with your files, keys and network.")
+    str,
+    typer.Option(
+        metavar="auto|none|harbor:NAME",
+        help="With none, generated code runs with your files, keys and network. NAME is a back end of Harbor's.",
+    ),
 ]
 
 

@@ -30,6 +30,7 @@ from snugfit.runs import find_model
 from snugfit.runs.python_objects import place_in_run
 from snugfit.tasks.databases import databases_in
 from snugfit.tasks.formats import USUAL_COLUMNS
+from snugfit.tasks.formats.harbor import task_folders
 from snugfit.tasks.sql_folders import question_files
 from snugfit.tasks.task_files import is_benchmark, task_rows
 
@@ -154,6 +155,11 @@ class _Packer:
     def _add_tasks(self, key: str, path: Path, root: Path, place: PurePosixPath) -> None:
         named = matches_of(str(path)) if key in DATA_KEYS and not path.exists() else []
         split = key.removeprefix("data.") if key in DATA_KEYS else "validation"
+        if any(task_folders(name) for name in named or [path] if name.is_dir()):
+            raise InputError(
+                f"`{key}`: {path} holds Harbor's tasks, which are not sent, since they need containers or your keys "
+                "to Harbor's back end. Run `snugfit train` on a machine that has those."
+            )
         for file in (
             file for name in named or [path] for file in question_files(name, split) or _other_files(key, name)
         ):
@@ -187,6 +193,14 @@ class _Packer:
         folder = file.resolve().parent
         if key in DATA_KEYS:
             rows = [row for row in rows if not self.outbox.is_excluded(row)]
+        projects = [row for row in rows if row.get("fail_to_pass")]
+        if needed := next((row["dependencies"] for row in projects if row.get("dependencies")), None):
+            raise InputError(
+                f"`{key}`: the tasks need {needed[0]}, which is not sent. Make them on the other machine, and train "
+                "there."
+            )
+        if python := next((row["python"] for row in projects if row.get("python")), None):
+            warn(f"`{key}`: {python} is not sent. The tests will run with snugfit's Python, which needs their imports.")
         repositories = {Path(row["repository"]) for row in rows if isinstance(row.get("repository"), str)}
         functions = {Path(row["check"].rpartition(":")[0]) for row in rows if ".py:" in str(row.get("check"))}
         for path in sorted(repositories | functions):

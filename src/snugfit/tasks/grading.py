@@ -14,6 +14,7 @@ from snugfit.errors import InputError
 from snugfit.tasks.check_functions import check_function
 from snugfit.tasks.commands import COMMAND_LIMITS, check_command
 from snugfit.tasks.compiling import check_toolchain
+from snugfit.tasks.environments.harbor_process import check_harbor
 from snugfit.tasks.extraction import extract_code
 from snugfit.tasks.formats import task_from
 from snugfit.tasks.gaps import cut_to_gap
@@ -27,6 +28,7 @@ from snugfit.tasks.task import (
     Calls,
     Command,
     Exact,
+    HarborTask,
     Kernel,
     ProgramTests,
     ProjectTests,
@@ -45,7 +47,9 @@ def check_gradable(tasks: Iterable[Task], trust: Trust = NO_TRUST) -> None:
     """Raise an `InputError` if this machine cannot grade the tasks, for lack of isolation or of anything they need."""
     sandbox = Sandbox(trust)
     for task in tasks:
-        if not (isinstance(task.check, Exact) or (isinstance(task.check, UserCheck) and trust.remote_code)):
+        if not (
+            isinstance(task.check, Exact | HarborTask) or (isinstance(task.check, UserCheck) and trust.remote_code)
+        ):
             sandbox.require()
         check_needs(task, trust)
 
@@ -60,6 +64,8 @@ def check_needs(task: Task, trust: Trust) -> None:
         check_toolchain(task.language, os.environ.get("PATH"), trust)
     elif isinstance(task.check, Command):
         check_command(task.check, trust)
+    elif isinstance(task.check, HarborTask):
+        check_harbor(task.check, trust)
     elif isinstance(task.check, ProjectTests):
         check_project(task.check.project, trust)
     elif isinstance(task.check, UserCheck):

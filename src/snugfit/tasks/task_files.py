@@ -8,7 +8,7 @@ from snugfit.errors import InputError
 from snugfit.files import read_text
 from snugfit.files.hub import load_hub_split
 from snugfit.files.rows import Fields, data_suffix, read_all_rows
-from snugfit.tasks.formats import USUAL_COLUMNS, doubts_about, is_sql_task, task_from
+from snugfit.tasks.formats import USUAL_COLUMNS, doubts_about, harbor, is_sql_task, task_from
 from snugfit.tasks.formats.own import FIELDS
 from snugfit.tasks.sql_folders import full_path, question_files, with_databases
 from snugfit.tasks.task import Task
@@ -58,12 +58,14 @@ def task_rows(source: str, split: str = "validation") -> list[tuple[str, Fields]
     path = Path(source).expanduser()
     if path.is_dir() and (files := question_files(path, split)):
         return [row for file in files for row in task_rows(str(file))]
+    if path.is_dir() and (folders := harbor.task_folders(path)):
+        return harbor.rows_of(folders)
     if path.is_dir() or path.suffix == ".py":
         files = sorted(path.glob("*.py")) if path.is_dir() else [path]
         if not files:
             raise InputError(
-                f"{path} has neither KernelBench's problems nor questions and databases as Spider and BIRD lay them "
-                "out. Give a task file instead."
+                f"{path} has neither KernelBench's problems, nor Harbor's tasks, nor questions and databases as Spider "
+                "and BIRD lay them out. Give a task file instead."
             )
         return [(str(file), {"task_id": file.stem, "python_code": read_text(file)}) for file in files]
     if path.exists():
@@ -98,10 +100,10 @@ def _unkeyed(rows: list[tuple[str, Fields]]) -> list[tuple[str, Fields]]:
 
 
 def _with_full_paths(row: Fields, folder: Path) -> Fields:
-    """Return a task's row with the paths in its `repository` and `check` fields made absolute."""
+    """Return a task's row with the paths in its `repository`, `harbor_task` and `check` fields made absolute."""
     resolved = dict(row)
-    for key in ("repository", "check"):
-        if isinstance(text := row.get(key), str) and (key == "repository" or ".py:" in text):
+    for key in ("repository", harbor.FOLDER, "check"):
+        if isinstance(text := row.get(key), str) and (key != "check" or ".py:" in text):
             file, colon, function = text.rpartition(":") if key == "check" else (text, "", "")
             resolved[key] = f"{full_path(file, folder)}{colon}{function}"
     return resolved
@@ -111,8 +113,8 @@ def _hub_rows(name: str) -> list[tuple[str, Fields]]:
     rows = load_hub_split(name, "test", lambda splits: splits[0] if len(splits) == 1 else "test")
     placed = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
     for place, row in placed:
-        key = "repository" if row.get("command") else "database"
-        if row.get(key) and (row.get("command") or is_sql_task(row)):
+        key = harbor.FOLDER if row.get(harbor.FOLDER) else "repository" if row.get("command") else "database"
+        if row.get(key) and (key != "database" or is_sql_task(row)):
             raise InputError(
                 f"{place} has `{key}`, which would show files of this machine to its answers. Download the data set "
                 "with its folders, and give the task file's path."

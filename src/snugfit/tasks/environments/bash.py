@@ -12,14 +12,15 @@ from snugfit.tasks.compiling import GO_VARIABLES, write_files
 from snugfit.tasks.environments import disk
 from snugfit.tasks.environments.changes import changes_in
 from snugfit.tasks.environments.environment import Environment, EnvironmentEndedError, Scene
+from snugfit.tasks.environments.harbor_bash import HarborBash
 from snugfit.tasks.environments.janitor import remove_folder, temporary_folder
 from snugfit.tasks.environments.shell import Shell
 from snugfit.tasks.environments.shell_text import SHELL_LIMITS, mistake_in, shown
 from snugfit.tasks.environments.workspace import PROJECT_FOLDER, workspace_of
 from snugfit.tasks.isolation import Access, Isolation
 from snugfit.tasks.project_runtime import project_access, project_preamble
-from snugfit.tasks.sandbox import MIB, Limits, Sandbox
-from snugfit.tasks.task import Command, Project, ProjectTests, Verdict
+from snugfit.tasks.sandbox import Limits, Sandbox
+from snugfit.tasks.task import Command, HarborTask, Project, ProjectTests, Verdict
 
 # No program waits for a person, and Python never runs the stale bytecode of a file that was edited twice in a second.
 _VARIABLES = GO_VARIABLES | {"PAGER": "cat", "EDITOR": "true", "TERM": "dumb", "PYTHONDONTWRITEBYTECODE": "1"}
@@ -36,6 +37,8 @@ def bash(command: str) -> None:
 
 def bash_environment(scene: Scene) -> Environment:
     """Return the environment in which `bash` runs for this scene's task."""
+    if scene.task and isinstance(scene.task.check, HarborTask):
+        return HarborBash(scene, scene.task.check)
     return SandboxedBash(scene)
 
 
@@ -95,16 +98,10 @@ class SandboxedBash(Environment):
         if mistake := mistake_in(arguments):
             return mistake
         outcome = self._shell.run(arguments["command"], self._limits.seconds)
-        output = outcome.stdout.encode(errors="surrogateescape").decode(errors="replace")
+        output = outcome.stdout
         if not self.scene.sandbox.require().own_scratch:  # The home folder then has a random name.
             output = output.replace(self._home, "~")
-        notices = {
-            "time": f"killed after {self._limits.seconds:g} s",
-            "output": f"killed for printing over {self._limits.output // MIB} MiB",
-            "memory": f"all jobs were killed for using over {self._limits.memory // MIB} MiB of memory",
-            "processes": f"all jobs were killed for starting over {self._limits.processes} processes",
-        }
-        return shown(output, outcome.exit_code, notices.get(outcome.exceeded or "", ""))
+        return shown(output.encode(errors="surrogateescape"), outcome.exit_code, outcome.exceeded, self._limits)
 
     def judge(self, answer: str) -> Verdict | str:
         return changes_in(self._shell, self._home, self._git) if self._git else answer

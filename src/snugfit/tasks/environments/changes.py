@@ -20,6 +20,8 @@ cd "$TMPDIR/$FOLDER"
 own=$(mktemp -d)
 cp "$GIT_DIR/index" "$own/index"
 export GIT_INDEX_FILE=$own/index GIT_OBJECT_DIRECTORY=$own GIT_ALTERNATE_OBJECT_DIRECTORIES=$GIT_DIR/objects
+# git compares times in whole seconds, and could miss a change that kept a file's size and date.
+find . -path ./.git -prune -o -type f -cnewer "$GIT_DIR/index" -exec touch {} + 2>/dev/null || true
 git add --update --ignore-errors 2>/dev/null || true
 git ls-files -z --others --exclude-standard 2>/dev/null |
     xargs -0 bash -c '[ $# = 0 ] || find "${@/#/./}" -prune ! -type d -size -2049 -print0' bash |
@@ -34,7 +36,7 @@ def changes_in(shell: Shell, home: str, git: Path) -> str:
     try:
         diff.encode()
     except UnicodeEncodeError:  # A file is in another encoding, so all are given as binary.
-        diff = _run(shell, home, git, f"git -c core.bigFileThreshold=1 {_DIFF}")
+        diff = _run(shell, home, git, f"git -c diff.plain.binary=true {_DIFF}")
     if len(diff) > _MOST_BYTES:
         raise EnvironmentEndedError(f"The changes are over {_MOST_BYTES // MIB} MiB.", is_models_fault=True)
     return diff

@@ -24,9 +24,10 @@ _KEPT_BYTES = 8 * MIB  # of the start of a command's output, and as much of its 
 # The shell writes a status to the socket 9 whenever it is ready for a command, and reads the command from there. It is
 # one line, so that bash counts the lines of a command from 1. The `for` takes a stray `break`.
 _LOOP = (
-    f"readonly __path=$PATH __state=~/.shell_state; {KEEP_STATE}; __status=$1; set --; "
+    f"readonly __path=$PATH __state=~/.shell_state; {KEEP_STATE}; __status=$1; set --; exec 8>&1; "
     'while builtin echo "$__status" >&9 && IFS= builtin read -rd "" __line <&9; '
-    'do for _ in 1; do builtin eval "$__line" 2>&1 9>&-; done; __status=$?; set +e; unset __line; __save; done'
+    'do for _ in 1; do builtin eval "$__line" </dev/null >&8 2>&8 8>&- 9>&-; done; '
+    "__status=$?; set +e; unset __line; __save; done"
 )
 # The keeper starts a shell whenever the last has ended, and hands it that one's status.
 _KEEPER = (
@@ -66,9 +67,9 @@ class Shell:
             descriptors = [subprocess.DEVNULL, output, output, control]
             started = self._stack.enter_context(self._sandbox.start(job, self._limits, access, descriptors))
             far_ends.close()
-            self._process = started.process
+            self._process, self._channel = started.process, started.channel
             self._selector = self._stack.enter_context(selectors.DefaultSelector())
-            for source in (self._output, self._control):
+            for source in (self._output, self._control, self._channel):
                 self._selector.register(source, selectors.EVENT_READ)
             self._await_shell(STARTUP_SECONDS, bytearray())
             *self._keepers, _ = descendants(self._process.pid)
@@ -181,14 +182,21 @@ class Shell:
                 self._printed += len(printed)
                 if len(output) > 3 * _KEPT_BYTES:
                     del output[_KEPT_BYTES:-_KEPT_BYTES]
-            if any(key.fileobj is self._control for key, _ in ready):
+            sources = [key.fileobj for key, _ in ready]
+            if self._process.poll() is not None or (self._channel in sources and self._has_keeper_ended()):
+                raise self._ended("The shell has died", output)
+            if self._control in sources:
                 with suppress(OSError, IndexError, ValueError):
                     return int(self._control.recv(4096).split()[-1])
-                raise self._ended("The shell was killed", output)
-            if self._process.poll() is not None:
-                raise self._ended("The sandbox has died", output)
+                raise self._ended("The shell has died", output)
             if time.monotonic() >= deadline:
                 return None
+
+    def _has_keeper_ended(self) -> bool:
+        with suppress(OSError):
+            report = self._channel.recv(4096)
+            return not report or b"exit_code" in report
+        return True
 
     def _ended(self, what: str, output: bytearray) -> EnvironmentEndedError:
         """Return the error for a dead shell. A command can kill the shell, but not the sandbox around it."""

@@ -20,10 +20,20 @@ def mistake_in(arguments: dict[str, Any]) -> str:
     return "" if isinstance(arguments.get("command"), str) else "Error: `bash` needs the text `command`."
 
 
-def shown(output: str, exit_code: int | None, notice: str = "") -> str:
-    """Return the start and the end of a command's output, followed by `notice`, or else by a status other than 0."""
-    output = output.rstrip()
+def shown(printed: bytes, exit_code: int | None, exceeded: str | None, limits: Limits) -> str:
+    """Return the start and the end of a command's output, and then the limit that it exceeded or a status but 0."""
+    output = printed.decode(errors="replace").rstrip()
     if len(output) > _MOST_SHOWN:
         output = f"{output[: _MOST_SHOWN // 2]}\n[...]\n{output[-_MOST_SHOWN // 2 :]}"
-    notice = notice or (f"exit status {exit_code}" if exit_code else "" if output else "no output")
-    return f"{output}\n[{notice}]".lstrip("\n") if notice else output
+    if exceeded:
+        notice = {
+            "time": f"killed after {limits.seconds:g} s",
+            "output": f"killed for printing over {limits.output // MIB} MiB",
+            "memory": f"all jobs were killed for using over {limits.memory // MIB} MiB of memory",
+            "processes": f"all jobs were killed for starting over {limits.processes} processes",
+        }[exceeded]
+    elif exit_code:
+        notice = f"exit status {exit_code}"
+    else:
+        return output or "[no output]"
+    return f"{output}\n[{notice}]" if output else f"[{notice}]"

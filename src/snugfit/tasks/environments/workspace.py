@@ -23,7 +23,8 @@ _MOST_IDLE = 64
 _TIME = 1_700_000_000
 _GIT_FILES = {
     "HEAD": "ref: refs/heads/main\n",
-    "info/attributes": "* -text -filter -ident -working-tree-encoding\n",  # Files stay as they are stored.
+    # Files stay as they are stored, whatever the project's own attributes say.
+    "info/attributes": "* -text -filter -ident -working-tree-encoding diff=plain\n",
     "info/exclude": "__pycache__/\n.pytest_cache/\nnode_modules\n",
 }
 _GIT_CONFIG = "[user]\nname = agent\nemail = agent@localhost\n[gc]\nauto = 0\n[core]\nrepositoryformatversion = "

@@ -13,6 +13,7 @@ from snugfit.tasks.formats import (
     bird,
     evalplus,
     evalplus_hub,
+    harbor,
     humaneval,
     humaneval_infilling,
     humanevalpack,
@@ -43,6 +44,7 @@ class Format(Protocol):
 # the other's.
 FORMATS: tuple[Format, ...] = (
     verl,
+    harbor,
     project,
     own,
     kernels,
