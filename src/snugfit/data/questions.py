@@ -22,7 +22,7 @@ from snugfit.files.bad_rows import BadRowError
 from snugfit.recipe import Recipe
 from snugfit.tasks.databases import database_digest, databases_in
 from snugfit.tasks.environments.toolbox import Toolbox, needs_shell
-from snugfit.tasks.formats import is_sql_task, task_from, unknown_fields
+from snugfit.tasks.formats import harbor, is_sql_task, task_from, unknown_fields
 from snugfit.tasks.grading import check_needs
 from snugfit.tasks.task import Edit, Task
 from snugfit.tasks.task_files import is_benchmark, task_rows
@@ -33,9 +33,10 @@ _OWN_TOOLS = "have `tools` of their own, which are not offered; objective.tools 
 
 
 def names_tasks(names: str | tuple[str, ...], recipe: Recipe) -> bool:
-    """Return whether the data that `names` gives is read as task files, which a benchmark such as mbpp:train is."""
-    names_benchmark = isinstance(names, str) and is_benchmark(names)
-    return recipe.objective.rows_are_tasks or (recipe.objective.rows_are_prompts and names_benchmark)
+    """Return whether the data that `names` gives is read as tasks, as mbpp:train and Harbor's folders are."""
+    if recipe.objective.rows_are_tasks or not recipe.objective.rows_are_prompts:
+        return recipe.objective.rows_are_tasks
+    return isinstance(names, str) and (is_benchmark(names) or bool(harbor.task_folders(Path(names))))
 
 
 def find_task_files(names: str | tuple[str, ...], split: str) -> list[SourceFile]:
@@ -67,6 +68,8 @@ def without_paths(question: dict[str, Any], digests: Mapping[str, str] = Mapping
         row[key] = digests.get(row[key]) or Path(row[key]).name
     if isinstance(row.get("check"), str) and ".py:" in row["check"]:
         row["check"] = Path(row["check"]).name
+    if isinstance(row.get(harbor.FOLDER), str):
+        row[harbor.FOLDER] = Path(row[harbor.FOLDER]).name
     return question | {"row": row}
 
 

@@ -40,7 +40,7 @@ from snugfit.signals import interrupted_by
 from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.held_out import SplitChoice, in_split
-from snugfit.tasks.task import Task
+from snugfit.tasks.task import HarborTask, Task
 from snugfit.tasks.task_files import load_tasks, name_of
 from snugfit.tasks.trust import SandboxChoice, Trust
 
@@ -188,7 +188,7 @@ def evaluate(
                     gc.collect()
 
     file, results = sides[0]
-    tallies = tallies_of(results)
+    tallies, is_harbors = tallies_of(results), all(isinstance(task.check, HarborTask) for task in chosen)
     pass_at = pass_rates(list(tallies.values()))
     evaluation = Evaluation(
         name=name,
@@ -200,7 +200,7 @@ def evaluate(
         pass_at=pass_at,
         interval=interval(pass_at["1"], len(tallies)),
         fast_p=fast_p(results),
-        isolation=grader.isolation,
+        isolation=f"harbor:{trust.harbor_back_end}" if is_harbors else grader.isolation,
         settings=_settings_as_json(prompting) if model else None,
         samples=str(file),
         against=compare(results, sides[1][1], str(against), str(sides[1][0])) if against else None,

@@ -8,6 +8,7 @@ from snugfit.data.fields import unpacked
 from snugfit.errors import InputError
 from snugfit.files.bad_rows import BadRowError
 from snugfit.files.decoding import read_text
+from snugfit.tasks.formats.harbor import main_reward
 
 _TRAJECTORY = re.compile(r"trajectory.*\.json(\.\w+)?")
 
@@ -45,8 +46,7 @@ def columns_beside(path: Path) -> dict[str, Any]:
             raise InputError(f"{file} cannot be read: {error}. Correct the file, or remove it.") from None
         if file.stem == "reward":
             rewards = value if isinstance(value, dict) else {"reward": value}
-            only = next(iter(rewards.values())) if len(rewards) == 1 else None
-            columns |= {"reward": rewards.get("reward", only), "rewards": rewards}
+            columns |= {"reward": main_reward(rewards), "rewards": rewards}
         else:
             columns.setdefault("handoffs", {})[file.name] = value
     return columns
