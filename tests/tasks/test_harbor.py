@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from shells import episode, is_running, long_sleep, wait_until
 from stand_in_server import serving
+from tiny import read_jsonl
 
 import snugfit
 from snugfit.errors import InputError
@@ -180,3 +181,13 @@ def test_eval_scores_an_agent_and_leaves_out_an_environment_that_does_not_start(
     assert outcome.code == 0, outcome.err
     statuses = {one["task_id"]: one["status"] for one in outcome.json["results"]}
     assert statuses == {"broken": "grader_error", "solved": "passed", "unsolved": "failed"}
+
+
+@pytest.mark.usefixtures("unplanned")
+def test_a_run_is_rewarded_by_the_tasks_tests(harbor, tiny_model, cli):
+    write_task("a", "echo 0.25 >/logs/verifier/reward.txt")
+    keys = f"model={tiny_model} data.train=tasks data.split=[1,0,0] sandbox={LOCAL} output=run train.steps=1"
+    keys += " train.batch_size=1 objective.name=grpo objective.tools=bash objective.max_new_tokens=4"
+    outcome = cli("train", *keys.split(), "objective.group_size=2")
+    assert outcome.code == 0, outcome.err
+    assert [row["reward"] for row in read_jsonl("run/metrics.jsonl") if "reward" in row] == [0.25]

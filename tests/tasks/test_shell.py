@@ -231,6 +231,16 @@ def test_git_works_and_holds_neither_the_fix_nor_the_hidden_tests(isolated, task
         assert "\n+    return a * b" in shell.run("git diff")
 
 
+def test_the_projects_python_imports_the_copy_and_not_its_editable_install(sandbox, task):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "repo/.venv"], check=True)
+    packages = next(Path("repo/.venv").glob("lib/*/site-packages"))
+    (packages / "sums.pth").write_text(f"{Path('repo/src').resolve()}\n")
+    (packages / "only_here.py").touch()
+    project = replace(task.check.project, python=str(Path("repo/.venv/bin/python").absolute()))
+    with episode(sandbox, replace(task, check=replace(task.check, project=project))) as shell:
+        assert shell.run("cd /; python -c 'import only_here, sums; print(sums.add(3, 4))'") == "-1"
+
+
 EDITS = [
     "echo more >>docs/a.md",
     "mv docs/b.md docs/a.md",

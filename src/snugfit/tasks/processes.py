@@ -61,6 +61,11 @@ def queued_seconds(processes: list[psutil.Process]) -> float:
     return max(waits)
 
 
+def own_seconds(elapsed: float, processes: list[psutil.Process], queued_before: float) -> float:
+    """Return how much of the `elapsed` time counts against a limit. Waiting for a core is not a program's fault."""
+    return max(elapsed - max(queued_seconds(processes) - queued_before, 0), elapsed / 8)
+
+
 def kill_all(processes: list[psutil.Process]) -> None:
     for member in processes:
         with suppress(psutil.Error):

@@ -21,7 +21,7 @@ import psutil
 
 from snugfit.errors import InputError
 from snugfit.tasks.isolation import INSIDE, Access, Isolation, candidates, package_folders
-from snugfit.tasks.processes import descendants, kill_job, queued_seconds, resident_bytes
+from snugfit.tasks.processes import descendants, kill_job, own_seconds, queued_seconds, resident_bytes
 from snugfit.tasks.trust import NO_TRUST, Trust
 
 MIB = 2**20
@@ -52,6 +52,7 @@ class Outcome:
     exceeded: str | None = None  # time, memory, processes or output
     stdout: str = ""
     stderr: str = ""
+    seconds: float = 0  # how long it had run at the last look, without the time spent waiting for a core
 
 
 class Started(NamedTuple):
@@ -178,8 +179,8 @@ class Sandbox:
                     polled, processes = time.monotonic(), descendants(pid)
                     elapsed = polled - began
                     if outcome.started:
-                        # Waiting for a core is not the answer's fault, so it does not count.
-                        late = max(elapsed - (queued_seconds(processes) - queued_before), elapsed / 8) > limits.seconds
+                        outcome.seconds = own_seconds(elapsed, processes, queued_before)
+                        late = outcome.seconds > limits.seconds
                     else:
                         late = elapsed > STARTUP_SECONDS
                     outcome.exceeded = "time" if late else exceeded_by(processes, limits)

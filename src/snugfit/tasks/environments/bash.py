@@ -1,5 +1,7 @@
 """The tool `bash`: a shell that lasts for the episode, in the sandbox, among a private copy of the task's files."""
 
+import os
+import shlex
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +18,7 @@ from snugfit.tasks.environments.harbor_bash import HarborBash
 from snugfit.tasks.environments.janitor import remove_folder, temporary_folder
 from snugfit.tasks.environments.shell import Shell
 from snugfit.tasks.environments.shell_text import SHELL_LIMITS, mistake_in, shown
-from snugfit.tasks.environments.workspace import PROJECT_FOLDER, workspace_of
+from snugfit.tasks.environments.workspace import FILE_TIME, GIT_TIMES, PROJECT_FOLDER, workspace_of
 from snugfit.tasks.isolation import Access, Isolation
 from snugfit.tasks.project_runtime import project_access, project_preamble
 from snugfit.tasks.sandbox import Limits, Sandbox
@@ -24,6 +26,7 @@ from snugfit.tasks.task import Command, HarborTask, Project, ProjectTests, Verdi
 
 # No program waits for a person, and Python never runs the stale bytecode of a file that was edited twice in a second.
 _VARIABLES = GO_VARIABLES | {"PAGER": "cat", "EDITOR": "true", "TERM": "dumb", "PYTHONDONTWRITEBYTECODE": "1"}
+_probing = threading.Lock()
 
 
 # The model is shown this signature and docstring, so changing them changes the training tokens.
@@ -51,6 +54,7 @@ class SandboxedBash(Environment):
         self._shell = Shell(scene.sandbox, self._limits)
         self._folders, self._lock = ExitStack(), threading.Lock()
         self._git: Path | None = None
+        self._disk: disk.SharedDisk | None = None
 
     def start(self) -> None:
         try:
@@ -62,8 +66,9 @@ class SandboxedBash(Environment):
 
     def _start(self) -> None:
         isolation, check = self.scene.sandbox.require(), self.scene.task and self.scene.task.check
-        has_overlay = _has_overlays(isolation)
-        preamble = "".join(f"export {name}={value}\n" for name, value in _VARIABLES.items())
+        with _probing:
+            has_overlay = _has_overlays(isolation)
+        preamble = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in (_VARIABLES | GIT_TIMES).items())
         preamble += f"cd {PROJECT_FOLDER} || exit\n"
         if isinstance(check, ProjectTests):
             home, size, access = self._copy_project(check.project, is_shared=has_overlay)
@@ -76,7 +81,8 @@ class SandboxedBash(Environment):
             self._shell.start(replace(access, workspace=None, overlay=str(home)), preamble)
             self._shell.check_disk = partial(disk.check_own_disk, self._shell.root + self._home, disk.DISK_BYTES)
         else:
-            self._shell.check_disk = disk.SharedDisk(home, disk.DISK_BYTES, size).check
+            self._disk = disk.SharedDisk(home, disk.DISK_BYTES, size)
+            self._shell.check_disk = self._disk.check
             self._shell.start(access, preamble)
 
     def _copy_project(self, project: Project, *, is_shared: bool) -> tuple[Path, int, Access]:
@@ -91,6 +97,8 @@ class SandboxedBash(Environment):
         if command and command.repository:
             copy_repository(Path(command.repository).resolve(), home / PROJECT_FOLDER)
         write_files(home / PROJECT_FOLDER, self.scene.files)
+        for path in (home, *home.rglob("*")):
+            os.utime(path, (FILE_TIME, FILE_TIME))
         toolchain = toolchain_for(command.line if command else "", self.scene.task.language if self.scene.task else "")
         return home, disk.size_of(home), Access(toolchain, workspace=str(home))
 
@@ -104,6 +112,8 @@ class SandboxedBash(Environment):
         return shown(output.encode(errors="surrogateescape"), outcome.exit_code, outcome.exceeded, self._limits)
 
     def judge(self, answer: str) -> Verdict | str:
+        if self._disk:  # Whether the episode fails must not depend on what others did to the disk.
+            self._disk.check(is_last=True)
         return changes_in(self._shell, self._home, self._git) if self._git else answer
 
     def close(self) -> None:
@@ -122,8 +132,7 @@ def _has_overlays(isolation: Isolation) -> bool:
         write_files(folder, {"old/file": ""})
         # Before Linux 6.6, an overlay in memory mounts, but cannot replace a folder.
         job = {"kind": "command", "command": "rm -r old && mkdir old && test ! -e old/file"}
-        return (
-            Sandbox(isolation=isolation).run(job, Limits(seconds=60), access=Access(overlay=str(folder))).exit_code == 0
-        )
+        outcome = Sandbox(isolation=isolation).run(job, Limits(seconds=60), access=Access(overlay=str(folder)))
+        return outcome.exit_code == 0
     finally:
         remove_folder(folder)

@@ -17,7 +17,7 @@ _MOST_BYTES = 4 * MIB
 _ADD = r"""
 set -e -o pipefail
 cd "$TMPDIR/$FOLDER"
-own=$(mktemp -d)
+own=$(mktemp -d "$TMPDIR/XXXXXX")
 cp "$GIT_DIR/index" "$own/index"
 export GIT_INDEX_FILE=$own/index GIT_OBJECT_DIRECTORY=$own GIT_ALTERNATE_OBJECT_DIRECTORIES=$GIT_DIR/objects
 # git compares times in whole seconds, and could miss a change that kept a file's size and date.

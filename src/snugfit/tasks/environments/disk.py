@@ -27,11 +27,11 @@ class SharedDisk:
         self._folder, self._most, self._first_size = folder, most, size
         self._written, self._free = 0, shutil.disk_usage(folder).free
 
-    def check(self) -> None:
+    def check(self, *, is_last: bool = False) -> None:
         # Measuring the folder is slow, so it waits until the disk has lost as much as the episode may still write.
-        free = shutil.disk_usage(self._folder).free
+        free = shutil.disk_usage(self._folder.parent).free  # Without isolation, a command can remove the folder.
         self._free = max(self._free, free)
-        if self._free - free > self._most - self._written or free < _NEARLY_EMPTY:
+        if is_last or self._free - free > self._most - self._written or free < _NEARLY_EMPTY:
             self._written, self._free = size_of(self._folder) - self._first_size, free
         if self._written > self._most:
             raise _too_much(self._most)

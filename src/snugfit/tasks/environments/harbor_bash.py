@@ -60,9 +60,12 @@ class HarborBash(Environment):
         self._process: HarborProcess | None = None
 
     def start(self) -> None:
-        with self._lock:
-            if not self._is_closed:
-                self._process = HarborProcess(self.scene.sandbox.trust.harbor_back_end, self._task.folder)
+        try:
+            with self._lock:
+                if not self._is_closed:
+                    self._process = HarborProcess(self.scene.sandbox.trust.harbor_back_end, self._task.folder)
+        except OSError as error:
+            raise EnvironmentEndedError(f"Harbor cannot start: {error}", is_models_fault=False) from error
         self._ask(None)
 
     def step(self, tool: str, arguments: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ import psutil
 from snugfit.tasks.environments.environment import EnvironmentEndedError
 from snugfit.tasks.environments.shell_text import KEEP_STATE
 from snugfit.tasks.isolation import Access
-from snugfit.tasks.processes import descendants, kill_all, queued_seconds
+from snugfit.tasks.processes import descendants, kill_all, own_seconds, queued_seconds
 from snugfit.tasks.sandbox import MIB, STARTUP_SECONDS, Limits, Outcome, Sandbox, exceeded_by
 
 _POLL_SECONDS = 0.05
@@ -119,9 +119,8 @@ class Shell:
         outcome = Outcome(started=True)
         while (status := self._wait(_POLL_SECONDS, output)) is None:
             self.check_disk()
-            jobs, elapsed = self._jobs(), time.monotonic() - began
-            # Waiting for a core is not the command's fault, so it does not count.
-            is_late = max(elapsed - max(queued_seconds(jobs) - queued_before, 0), elapsed / 8) > seconds
+            jobs = self._jobs()
+            is_late = own_seconds(time.monotonic() - began, jobs, queued_before) > seconds
             if exceeded := exceeded_by(jobs, self._limits):
                 self._restart(output)
             elif is_late or self._printed > self._limits.output:

@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,8 @@ from snugfit.tasks.task import Project
 PROJECT_FOLDER = "project"
 _MOST_IDLE = 64
 # Every file and the commit have this time, so that it neither differs between runs nor points to a planted bug.
-_TIME = 1_700_000_000
+FILE_TIME = 1_700_000_000
+GIT_TIMES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"{FILE_TIME} +0000")
 _GIT_FILES = {
     "HEAD": "ref: refs/heads/main\n",
     # Files stay as they are stored, whatever the project's own attributes say.
@@ -63,7 +65,7 @@ class Workspace:
             if with_git:
                 self._pack()
                 shutil.copytree(self.git, self.files / ".git", dirs_exist_ok=True)
-                os.utime(self.files / ".git", (_TIME, _TIME))
+                os.utime(self.files / ".git", (FILE_TIME, FILE_TIME))
                 del self._stamps[str(self.files / ".git")]
                 self.size += size_of(self.git)
             self._is_filled = True
@@ -83,18 +85,18 @@ class Workspace:
 
     def _settle(self, folder: str, *, is_new: bool) -> None:
         """Make `folder` look the same whatever it held before, and record the state of all that is in it."""
-        if not is_new and os.lstat(folder).st_mtime != _TIME:
+        if not is_new and os.lstat(folder).st_mtime != FILE_TIME:
             _enter_in_order(folder, self.folder / "moving")
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
                 self._settle(entry.path, is_new=is_new)
                 continue
-            if (status := entry.stat(follow_symlinks=False)).st_mtime != _TIME:
-                os.utime(entry.path, (_TIME, _TIME), follow_symlinks=False)
+            if (status := entry.stat(follow_symlinks=False)).st_mtime != FILE_TIME:
+                os.utime(entry.path, (FILE_TIME, FILE_TIME), follow_symlinks=False)
                 status = os.lstat(entry.path)
             self._stamps[entry.path] = _stamp(status)
             self.size += disk_bytes(status)
-        os.utime(folder, (_TIME, _TIME))
+        os.utime(folder, (FILE_TIME, FILE_TIME))
         self._stamps[folder] = _stamp(status := os.lstat(folder))
         self.size += disk_bytes(status)
 
@@ -121,8 +123,7 @@ class Workspace:
         """Run git without the user's settings. It reads the store through a variable, which leaves no trace."""
         quoted = self.store.replace("\\", "\\\\").replace('"', '\\"')
         variables = git_variables(self.git) | {"PATH": os.environ.get("PATH", os.defpath)}
-        variables |= {"GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}/objects"'}
-        variables |= dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"{_TIME} +0000")
+        variables |= {"GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}/objects"'} | GIT_TIMES
         command = ["git", "-c", "core.fsync=none", *words]
         done = subprocess.run(command, input=given, capture_output=True, cwd=self.files, env=variables, check=False)
         if done.returncode:
@@ -179,6 +180,8 @@ def _give_back(workspace: Workspace, *, is_sound: bool) -> None:
             workspace.borrowers -= 1
             return
         workspace.is_shared = False
+    # Only Linux lets the sandbox find every process. Elsewhere one could live on, and change the next borrower's files.
+    is_sound = is_sound and sys.platform == "linux"
     try:
         if is_sound:
             workspace.clean()
