@@ -1,13 +1,14 @@
 """Measures how far `collect`, SFT and GRPO raise the share of held-out bugs that a model fixes through the shell.
 
 The project is made up. It has twelve kinds of one-line function for each of 25 goods, and `snugfit tasks` plants a bug
-in each function. The bugs for ten of the goods are held out. A scripted teacher fixes 32 of the others, which is enough
+in each function. The bugs for ten of the goods are held out. A scripted teacher fixes 40 of the others, which is enough
 for SFT to teach the commands, but not what every kind of function should return. GRPO goes on with the rest, once with
 `objective.select_prompts` and once without. Whatever has already finished in the folder is not repeated.
 
 The analysis is fixed. Each run's last step is compared with the SFT run by `snugfit eval --against`. The runs are
-compared with each other by the tokens that they have sampled when their held-out score first reaches the lower of their
-two final scores, which is interpolated between validations. Choose settings with --tuning, which holds out other goods.
+compared with each other by the tokens that they have sampled when their held-out score first gets three quarters of
+the way from the SFT run's to the lower of their final scores, interpolated between validations. Choose settings with
+--tuning, which holds out other goods.
 """
 
 import json
@@ -28,7 +29,7 @@ from benchmarks.command import new_parser
 from benchmarks.internals import run_command
 from benchmarks.objectives.learning import MODEL, write_jsonl
 
-DEMONSTRATIONS, TURNS, TOKENS = 32, 3, 192
+DEMONSTRATIONS, TURNS, TOKENS = 40, 3, 168
 SFT = {"train.batch_size": 2, "train.learning_rate": 1e-3}
 GRPO = {
     "objective.name": "grpo",
@@ -36,14 +37,14 @@ GRPO = {
     "objective.max_turns": TURNS,
     "objective.max_new_tokens": TOKENS,
     "train.batch_size": 8,
-    "train.learning_rate": 2e-4,
+    "train.learning_rate": 3e-4,
     "train.schedule": "constant",
     "train.result": "last",
 }
 # A step with selection samples more, so that run has fewer steps.
 ARMS = {
-    "selected": {"train.steps": 20, "train.eval_every": 4},
-    "plain": {"train.steps": 30, "train.eval_every": 6, "objective.select_prompts": False},
+    "selected": {"train.steps": 12, "train.eval_every": 2},
+    "plain": {"train.steps": 18, "train.eval_every": 3, "objective.select_prompts": False},
 }
 
 
@@ -106,10 +107,11 @@ def make_tasks(folder: Path, tuning: bool) -> dict[str, str]:
 
 
 def train(output: Path, keys: dict) -> None:
-    snugfit.train(snugfit.load_recipe(overrides={"model": MODEL, "output": output, "data.split": [1, 0, 0]} | keys))
+    usual = {"model": MODEL, "output": output, "data.split": [1, 0, 0], "data.system": "Fix bugs."}
+    snugfit.train(snugfit.load_recipe(overrides=usual | keys))
 
 
-def score(folder: Path, model: Path | str, **options: object) -> Any:
+def score(folder: Path, model: Path, **options: object) -> Any:
     limits = {"tools": ["bash"], "max_turns": TURNS, "max_new_tokens": TOKENS}
     return snugfit.evaluate(model, tasks=str(folder / "held-out.jsonl"), **limits, **options)
 
@@ -131,7 +133,8 @@ def tokens_to_reach(points: list[tuple[int, float]], mark: float) -> float:
 
 def compare(runs: dict[str, Path]) -> None:
     curves = {name: curve(run) for name, run in runs.items()}
-    mark = min(points[-1][1] for points in curves.values())
+    start, end = (min(points[at][1] for points in curves.values()) for at in (0, -1))
+    mark = start + 0.75 * (end - start)
     for name, run in runs.items():
         steps = [line for line in read_jsonl(run / "metrics.jsonl") if "sampled_tokens" in line]
         with_signal = sum(line["sampled_prompts"] * (1 - line["no_signal_share"]) for line in steps)
