@@ -95,6 +95,7 @@ def test_launch_refuses_them():
 
 def test_the_prompt_is_what_harbor_gives_an_agent(harbor):
     texts = ["<!-- a canary -->\n # CANARY b\n\n \n  Do it.\n# canary\n", "\n# canary\nGo", "# Title\n", "canary"]
+    texts.append("<!-- canary -->\r\n\r\nOne\r\nTwo\r")
     folders = [write_task(str(number), instruction=text) for number, text in enumerate(texts)]
     code = "import json, sys; from harbor import Task; print(json.dumps([Task(f).instruction for f in sys.argv[1:]]))"
     expected = json.loads(subprocess.check_output([harbor_python(), "-c", code, *folders]))

@@ -64,7 +64,8 @@ def _row(folder: Path, task_id: str) -> Fields:
     if isinstance(environment := settings.get("environment"), dict) and environment.get("os") == "windows":
         raise InputError(f"{folder} is a task for Windows, which has no bash. Move it elsewhere.")
     file = folder / "instruction.md"
-    if not (file.is_file() and (instruction := _CANARY.sub("", read_text(file))).strip()):
+    text = re.sub(r"\r\n?", "\n", read_text(file)) if file.is_file() else ""
+    if not (instruction := _CANARY.sub("", text)).strip():
         raise InputError(f"{file} is missing or empty. Write there what the agent is asked to do.")
     # With this in the row, a run that resumes notices that the task is judged otherwise.
     digest = hashlib.sha256(repr(settings).encode())

@@ -6,7 +6,7 @@ is started again for every answer, so it imports as little as it can.
 # pathlib is slow to import.
 # ruff: noqa: PTH103, PTH120, PTH123
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import _thread
 import json
 import os
