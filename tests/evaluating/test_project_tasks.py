@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from launching.test_inputs import sent
 from projects import LIGHT, RUNNER, SHOP, TESTS, make_shop
 from repositories import commit, everything_in, git, write
 from tiny import read_jsonl, write_jsonl
@@ -55,6 +56,14 @@ def test_commits_that_make_a_test_pass_become_tasks_that_outlive_the_repository(
     for path in (store, Path("tasks.jsonl")):
         path.rename(Path("moved here", path))
     assert share_solved(rows, "moved here/tasks.jsonl") == 1
+
+
+def test_the_store_travels_with_a_launched_job(cli):
+    make_shop()
+    rows = make(cli, "commit", *LIGHT, "--count", 1)
+    there = sent("model=a/b", "eval.tasks=tasks.jsonl")[1]
+    shutil.rmtree(rows[0]["repository"])
+    assert share_solved(rows, there.eval.tasks[0]) == 1
 
 
 def test_a_project_in_a_folder_of_a_repository_has_only_its_own_files(cli):

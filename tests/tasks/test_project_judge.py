@@ -99,6 +99,7 @@ def test_the_test_commands_own_script_cannot_be_changed(task):
     [
         ("import os\nos._exit(0)\n", "exited with status 0, and reported no results"),
         (f"{FORGES}os._exit(0)\n", "exited before the tests finished"),
+        (f"import atexit\natexit.register(exec, {FORGES!r})\n", "changed after they ran"),
         ("def is_free(price):\n    __import__('pytest').skip()\n", "It was skipped"),
     ],
 )
@@ -154,6 +155,7 @@ def test_a_fault_of_the_machine_is_not_the_models(task):
         ({"fail_to_pass": []}, "doing nothing would pass"),
         ({"tree": "--help"}, "full id of a git tree"),
         ({"import_roots": ["../other"]}, "without `..`"),
+        ({"dependencies": ["/home"]}, "Only a folder node_modules"),
         ({"python": "python"}, "full paths"),
         ({"repository": "gone"}, "Keep the hidden folder"),
     ],
@@ -164,8 +166,16 @@ def test_a_row_that_cannot_work_is_explained(made, change, advice):
     assert advice in str(caught.value)
 
 
+def test_a_row_from_the_hub_cannot_name_a_store(made, monkeypatch):
+    monkeypatch.setattr("snugfit.tasks.task_files.load_hub_split", lambda *_: read_jsonl(made))
+    with pytest.raises(InputError, match="would show files of this machine"):
+        load_tasks("someone/tasks")
+
+
 def test_source_is_told_from_tests_and_settings_in_several_languages():
-    source = "lib/a.js lib/json.py main.go src/lib.rs src/main/java/A.java src/shop/prices.json helper.py yaml/new.py"
+    source = (
+        "src/types.ts lib/json.py main.go src/lib.rs src/main/java/A.java src/shop/prices.json helper.py yaml/new.py"
+    )
     others = (
         "a_test.go lib/a.test.js lib/__snapshots__/a.snap src/test/java/ATest.java testdata/out.txt deep/conftest.py "
         "deep/Conftest.py pyproject.toml setup.cfg tox.ini a.pth src/sitecustomize/__init__.py json.py "

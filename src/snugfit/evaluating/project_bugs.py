@@ -17,14 +17,14 @@ from snugfit.errors import InputError
 from snugfit.evaluating.called_functions import Suite
 from snugfit.evaluating.project_command import ProjectCommand
 from snugfit.evaluating.project_copy import files_for_tests, metadata_files
-from snugfit.evaluating.project_trials import HELD_OUT_ONE_IN, Draft, Runs, Trials
+from snugfit.evaluating.project_trials import HELD_OUT_ONE_IN, RUNS_WHEN_BROKEN, RUNS_WHEN_FIXED, Draft, Runs, Trials
 from snugfit.syntax.grammars import GRAMMARS, grammar_name
 from snugfit.syntax.mutations import Function, Mutation, functions_in
 from snugfit.tasks.git_trees import FILE, PROGRAM, Entry
 from snugfit.tasks.languages import language_of
 from snugfit.tasks.outcomes import printed, sandbox_failure
 from snugfit.tasks.project_source import SourceRule
-from snugfit.tasks.project_tests import PROJECT_LIMITS, SuiteRun
+from snugfit.tasks.project_tests import PROJECT_LIMITS
 from snugfit.tasks.task import Project
 
 _REQUEST = "Fix the bug in the source that makes these tests fail:"
@@ -113,7 +113,7 @@ class BugPlanter:
 
     def _check_tests_pass(self, project: Project) -> None:
         note("Running the project's tests.")
-        run = self._baseline(project).last
+        run = self._baseline(project, times=1).last
         if not (run.passed and run.is_sound):
             failure = sandbox_failure(run.outcome, PROJECT_LIMITS, "It")
             lack = "It wrote no JUnit XML." if run.results is None else run.cheating or "No test passed."
@@ -149,38 +149,34 @@ class BugPlanter:
 
     def _try(self, bug: _Bug) -> Draft | None:
         trees, text = self._trials.trees, self._sources[bug.file]
-        project, fixed = self._tests_for(bug)
+        fixed = self._tests_for(bug)
         entry = self._files[bug.file]._replace(blob=trees.add(bug.mutation.applied_to(text).encode()))
-        project = replace(project, tree=trees.tree_of(self._files | {bug.file: entry}))
-
-        def is_caught(run: SuiteRun) -> bool:
-            """A bug that keeps the code from compiling, or from being imported, fails no test, and is too plain."""
-            return bool(run.failures.keys() & fixed.always_passed)
-
-        broken = self._trials.when_broken(project, 2 + 3 * fixed.seconds, is_caught)  # Many bugs never end.
-        if not (is_caught(broken.last) and (check := self._trials.check_from(project, self._rule, broken, fixed))):
+        broken = self._trials.run(fixed.without_fix(trees.tree_of(self._files | {bug.file: entry})))
+        # A bug that keeps the code from compiling, or from being imported, fails no test, and would be too plain.
+        if not broken.last.failures.keys() & fixed.always_passed:
+            return None
+        self._trials.run(broken, RUNS_WHEN_BROKEN)
+        if not (check := self._trials.check_from(broken.project, self._rule, broken, fixed)):
             return None
         line = text.count("\n", 0, bug.mutation.start) + 1
         task_id = f"{bug.file}:{line}:{bug.mutation.kind}:{entry.blob[:6]}"
         self._functions[task_id] = bug.function.name
-        language, reference = language_of(bug.file) or "", trees.diff(project.tree, self._tree)
+        language, reference = language_of(bug.file) or "", trees.diff(broken.project.tree, self._tree)
         return Draft(task_id, _REQUEST, language, check, reference, broken.last.failures, fixed.seconds, bug.split)
 
-    def _tests_for(self, bug: _Bug) -> tuple[Project, Runs]:
+    def _tests_for(self, bug: _Bug) -> Runs:
         """Choose the files of tests that call the bug's function, or only those tests if the files are slow."""
         tests = self._tests.get((bug.file, bug.function.line), [])
         files = list(dict.fromkeys(test.partition("::")[0] for test in tests))[:_MOST_TEST_FILES]
         for chosen in (sorted(files), tests):
             project = self._command.project(self._tree, self._pytest, *chosen)
-            if (fixed := self._baseline(project)).seconds < _QUICK_SECONDS:
+            if self._baseline(project, times=1).seconds < _QUICK_SECONDS:
                 break
-        return project, fixed
+        return self._baseline(project)
 
-    def _baseline(self, project: Project) -> Runs:
+    def _baseline(self, project: Project, times: int = RUNS_WHEN_FIXED) -> Runs:
         with self._baseline_turns[project.command]:
-            if project.command not in self._baselines:
-                self._baselines[project.command] = self._trials.when_fixed(project, lambda run: bool(run.passed))
-        return self._baselines[project.command]
+            return self._trials.run(self._baselines.setdefault(project.command, Runs(project)), times)
 
 
 def _held_out_names(names: set[str]) -> set[str]:

@@ -17,7 +17,15 @@ from snugfit.evaluating.called_functions import unknown_options
 from snugfit.evaluating.project_command import ProjectCommand
 from snugfit.evaluating.project_copy import files_for_tests, metadata_files
 from snugfit.evaluating.project_settings import Pytest
-from snugfit.evaluating.project_trials import HELD_OUT_ONE_IN, Draft, Trials, changed_lines
+from snugfit.evaluating.project_trials import (
+    HELD_OUT_ONE_IN,
+    RUNS_WHEN_BROKEN,
+    RUNS_WHEN_FIXED,
+    Draft,
+    Runs,
+    Trials,
+    changed_lines,
+)
 from snugfit.tasks.commands import TEST_FILE, added_lines
 from snugfit.tasks.git_trees import FILE, Entry, Files, files_in_listing
 from snugfit.tasks.languages import language_of
@@ -27,7 +35,6 @@ from snugfit.tasks.project_tests import SuiteRun
 
 _MOST_CHANGED_LINES, _MOST_MESSAGE = 400, 1000
 _TELLING_LINE = 12  # A line of code with fewer characters than this gives nothing away.
-_SECONDS_BEFORE_FIX = 120
 _PYTEST_FILE = re.compile(r"(^|/)(tests?(_\w*)?|\w+_test)\.py$")
 _GENERATED_VERSION = re.compile(r"(^|/)_*version_*\.py$")
 _CODE_BLOCK = re.compile(r"(?ms)^\s*```.*?(^\s*```|\Z)|^(diff --git |@@ -\d).*")
@@ -101,9 +108,12 @@ class CommitMiner:
 
     def _try(self, commit: _Commit) -> Draft | None:
         trees, before, after = self._trials.trees, self._files_at(commit.parent), self._files_at(commit.name)
-        tests = [name for name in commit.changed if _PYTEST_FILE.search(name) and name in after]
         start, tests_tree = trees.tree_of(before), trees.tree_of(after)
-        if (self._command.is_pytest and not tests) or not (pytest := self._pytest_for(tests_tree)):
+        if not (pytest := self._pytest_for(tests_tree)):
+            return None
+        tests = [name for name in commit.changed if _PYTEST_FILE.search(name) and name in after]
+        tests = [name for name in tests if any(map(Path(name).is_relative_to, pytest.paths or ["."]))]
+        if self._command.is_pytest and not tests:
             return None
         project = self._command.project(start, pytest, *tests)
         rule = SourceRule(project, [*before, *after])
@@ -111,18 +121,19 @@ class CommitMiner:
         if not 0 < len(changed_lines(reference)) <= _MOST_CHANGED_LINES or re.search("[\ud800-\udfff]", reference):
             return None
 
-        unfixed = replace(project, tree=trees.tree_of(rule.combined(before, after)))
-        broken = self._trials.when_broken(unfixed, _SECONDS_BEFORE_FIX, _has_failed)
-        if self._command.is_pytest and set(unknown := unknown_options(broken.last.outcome)) & set(pytest.options):
+        fixed = self._trials.run(Runs(replace(project, tree=tests_tree)))
+        if self._command.is_pytest and set(unknown := unknown_options(fixed.last.outcome)) & set(pytest.options):
             self._command.left_out += unknown
             return self._try(commit)
-        if not _has_failed(broken.last):
+        if not (fixed.last.passed and fixed.last.is_sound):
+            self._last_failure = fixed.last
             return None
-        fixed = self._trials.when_fixed(
-            replace(project, tree=tests_tree), lambda run: bool(run.passed - broken.ever_passed)
-        )
+        broken = self._trials.run(fixed.without_fix(trees.tree_of(rule.combined(before, after))))
+        if not (broken.last.is_sound and fixed.always_passed - broken.ever_passed):
+            return None
+        self._trials.run(broken, RUNS_WHEN_BROKEN)
+        self._trials.run(fixed, RUNS_WHEN_FIXED)
         if not (check := self._trials.check_from(project, rule, broken, fixed, tests_tree)):
-            self._last_failure = self._last_failure if fixed.always_passed else fixed.last
             return None
         # The judge also watches the changed lines for cheating, and an honest commit may look like that.
         if not self._trials.passes(check, reference):
@@ -158,10 +169,6 @@ class CommitMiner:
         with self._trials.copy_of(tree) as copy, suppress(InputError):
             return self._command.pytest_in(copy)
         return None
-
-
-def _has_failed(run: SuiteRun) -> bool:
-    return bool(run.failures) or not run.results
 
 
 def _without_fix(message: str, diff: str) -> str:

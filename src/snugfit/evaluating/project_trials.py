@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,24 +24,37 @@ from snugfit.tasks.grading import usable_cores
 from snugfit.tasks.junit import Result
 from snugfit.tasks.project_source import SourceRule
 from snugfit.tasks.project_tests import PROJECT_LIMITS, SuiteRun, describe_failures, judge_change, run_suite
-from snugfit.tasks.sandbox import Sandbox
+from snugfit.tasks.sandbox import Outcome, Sandbox
 from snugfit.tasks.task import Project, ProjectTests
 
 HELD_OUT_ONE_IN = 5
-_RUNS_WHEN_FIXED, _RUNS_WHEN_BROKEN = 4, 2
+RUNS_WHEN_FIXED, RUNS_WHEN_BROKEN = 4, 2  # These notice most flaky tests.
 # This does not depend on the number of cores, so that every machine tries the same candidates.
 _TRIED_AHEAD = 32
 Candidate = TypeVar("Candidate")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runs:
-    """The outcome of running the same tests on the same files several times."""
+    """The outcomes so far of running the same tests on the same files."""
 
-    last: SuiteRun
-    always_passed: set[str]
-    ever_passed: set[str]
-    seconds: float  # of the quickest run
+    project: Project
+    limit: float = PROJECT_LIMITS.seconds  # for each run
+    passes: list[set[str]] = field(default_factory=list)
+    last: SuiteRun = field(default_factory=lambda: SuiteRun(Outcome(), None))
+    seconds: float = math.inf  # of the quickest run
+
+    @property
+    def always_passed(self) -> set[str]:
+        return set.intersection(*self.passes)
+
+    @property
+    def ever_passed(self) -> set[str]:
+        return set.union(*self.passes)
+
+    def without_fix(self, tree: str) -> "Runs":
+        """Return no runs yet of the same tests on `tree`, where they get little more time, since many bugs loop."""
+        return Runs(replace(self.project, tree=tree), limit=2 + 3 * self.seconds)
 
 
 @dataclass(frozen=True)
@@ -79,20 +92,19 @@ class Trials:
         check = replace(check, project=replace(check.project, store=str(self.trees.folder)))
         return judge_change(self.sandbox, check, reference, reference, PROJECT_LIMITS).passed
 
-    def _run(self, project: Project, seconds: float) -> SuiteRun:
-        with self.copy_of(project.tree) as copy:
-            run = run_suite(self.sandbox, project, copy, replace(PROJECT_LIMITS, seconds=seconds), {})
-        if not run.outcome.started:
-            raise InputError(f"The sandbox cannot run the project's tests: {run.outcome.stderr.strip()[-600:]}")
-        return run
-
-    def when_fixed(self, project: Project, is_promising: Callable[[SuiteRun], bool]) -> Runs:
-        """Run the tests on files that are known to be good, often enough to notice most flaky tests."""
-        return self._repeat(project, _RUNS_WHEN_FIXED, PROJECT_LIMITS.seconds, is_promising)
-
-    def when_broken(self, project: Project, seconds: float, is_promising: Callable[[SuiteRun], bool]) -> Runs:
-        """Run the tests on the files that a task starts from. They are repeated only if the first run is promising."""
-        return self._repeat(project, _RUNS_WHEN_BROKEN, seconds, is_promising)
+    def run(self, runs: Runs, times: int = 1) -> Runs:
+        """Run the tests until `runs` has that many, or one of them has gone wrong. Return `runs`."""
+        while not runs.passes or (len(runs.passes) < times and runs.last.is_sound):
+            with self.copy_of(runs.project.tree) as copy:
+                began, limits = time.monotonic(), replace(PROJECT_LIMITS, seconds=runs.limit)
+                runs.last = run_suite(self.sandbox, runs.project, copy, limits, {})
+                runs.seconds = min(runs.seconds, time.monotonic() - began)
+            if not runs.last.outcome.started:
+                raise InputError(f"The sandbox cannot run the tests: {runs.last.outcome.stderr.strip()[-600:]}")
+            runs.passes.append(runs.last.passed)
+        if runs.last.is_sound and runs.last.results is not None:
+            self._flaky.update(runs.ever_passed - runs.always_passed)
+        return runs
 
     def check_from(
         self, project: Project, rule: SourceRule, broken: Runs, fixed: Runs, tests_tree: str = ""
@@ -152,17 +164,6 @@ class Trials:
         digest = hashlib.sha256("".join(trees).encode()).hexdigest()
         store = new_copy(out, digest, lambda folder: self.trees.write_store(trees, folder))
         return [_row(draft, store.name) for draft in drafts]
-
-    def _repeat(self, project: Project, times: int, seconds: float, goes_on: Callable[[SuiteRun], bool]) -> Runs:
-        runs, quickest = list[SuiteRun](), math.inf
-        while not runs or (len(runs) < times and runs[-1].is_sound and goes_on(runs[0])):
-            began = time.monotonic()
-            runs.append(self._run(project, seconds))
-            quickest = min(quickest, time.monotonic() - began)
-        always, ever = set.intersection(*(run.passed for run in runs)), set.union(*(run.passed for run in runs))
-        if runs[-1].is_sound and runs[-1].results is not None:
-            self._flaky.update(ever - always)
-        return Runs(runs[-1], always, ever, quickest)
 
     def _steady(self, drafts: list[Draft]) -> list[Draft]:
         """Take the tests that were flaky in any trial out of the tasks, and drop those left with nothing to fix."""

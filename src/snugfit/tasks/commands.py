@@ -50,10 +50,13 @@ class Witness:
         self._token = secrets.token_hex(16)
         self.variables = {"SNUGFIT_ANSWER": json.dumps({"token": self._token, "lines": lines})}
         self.has_watched = False
+        self.passes: int | None = None  # how many tests pytest itself saw pass, if it ran
 
     def finding(self, outcome: Outcome) -> str:
         """Return why the tests cannot be trusted, or "". The witnesses' own lines are removed from `outcome`."""
         starts, ends = (outcome.stderr.count(f"{self._token} {event}") for event in ("started", "ended"))
+        if counts := re.findall(rf"{self._token} ended(\d+)", outcome.stderr):
+            self.passes = sum(map(int, counts))
         outcome.stderr = re.sub(rf"\n{self._token} \w+\n", "", outcome.stderr)
         self.has_watched = starts > 0
         if ends == starts:

@@ -50,7 +50,8 @@ class SourceRule:
             return False
         if "/" not in name and not language_of(name):  # Whatever is not code at the root may be a tool's settings.
             return False
-        return name in self._names or self._top_module(name) not in self._taken
+        # A new module must not be imported in place of one that the test runner uses.
+        return name in self._names or not name.endswith(".py") or self._top_module(name) not in self._taken
 
     def combined(self, source: Files, tests: Files) -> Files:
         """Return the source files of `source`, with every other file, and every link, as `tests` has it."""

@@ -83,7 +83,10 @@ def run_suite(
         # Names and messages must be the same in every copy.
         text = _read_report(report, limits.output).replace(f"{root}/", "").replace(str(home), "~")
         cheating = witness.finding(outcome)
-        return SuiteRun(outcome, results_in(text), cheating)
+        run = SuiteRun(outcome, results_in(text), cheating)
+    if len(programs_in(project.command)) == 1 and witness.passes is not None and len(run.passed) > witness.passes:
+        return replace(run, cheating="The report of the tests was changed after they ran.")
+    return run
 
 
 def judge_change(sandbox: Sandbox, check: ProjectTests, diff: str, reference: str | None, limits: Limits) -> Verdict:

@@ -117,7 +117,7 @@ class Project:
     command: str  # the shell command that runs the tests, with {report} where it names its JUnit XML file
     python: str = ""  # the full path of the project's interpreter, or "" for snugfit's own
     import_roots: tuple[str, ...] = ()  # the folders, besides the root, from which Python imports the project's code
-    dependencies: tuple[str, ...] = ()  # the full paths of folders of installed packages, such as node_modules
+    dependencies: tuple[str, ...] = ()  # the full paths of folders node_modules, which are linked at the root
 
 
 @dataclass(frozen=True)

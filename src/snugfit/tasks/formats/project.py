@@ -33,6 +33,8 @@ def task(fields: TaskFields) -> Task:
     python, dependencies = fields.optional("python") or "", fields.texts("dependencies")
     if relative := [path for path in [python, *dependencies] if path and not PurePosixPath(path).is_absolute()]:
         raise InputError(f"{fields.place}: `python` and `dependencies` take full paths, and {relative[0]} is not one.")
+    if others := [folder for folder in dependencies if PurePosixPath(folder).name != "node_modules"]:
+        raise InputError(f"{fields.place}: `dependencies` has {others[0]}. Only a folder node_modules can be shown.")
     roots = tuple(fields.file_name(root, "import_roots") for root in fields.texts("import_roots"))
     project = Project(fields.text("repository"), _tree(fields, "tree"), command, python, roots, tuple(dependencies))
     tests_tree = _tree(fields, "tests_tree") if "tests_tree" in fields.row else ""
