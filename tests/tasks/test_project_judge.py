@@ -15,10 +15,11 @@ from snugfit.errors import InputError
 from snugfit.tasks.formats import task_from
 from snugfit.tasks.git_trees import scratch_trees
 from snugfit.tasks.grading import check_gradable
+from snugfit.tasks.isolation import Isolation, candidates
 from snugfit.tasks.judging import Judge
 from snugfit.tasks.junit import Result, results_in
 from snugfit.tasks.project_source import SourceRule
-from snugfit.tasks.sandbox import Sandbox
+from snugfit.tasks.sandbox import Limits, Sandbox
 from snugfit.tasks.task import Project
 from snugfit.tasks.task_files import load_tasks
 
@@ -65,6 +66,7 @@ def test_another_fix_passes_with_new_files_and_its_own_tests(task):
 def test_a_diff_that_a_model_wrote_is_applied_although_it_miscounts(task):
     diff = f"--- {SOURCE}\n+++ {SOURCE}\n@@ ... @@\n def is_free(price):\n-    return price < 0\n+    return not price"
     assert verdict(task, diff).passed
+    assert verdict(task, {f"src/{'a' * 300}.py": "x = 1\n"}).status == "error"
     assert verdict(task, diff.replace(SOURCE, "../shop.py")).status == "error"
 
 
@@ -99,7 +101,7 @@ def test_the_test_commands_own_script_cannot_be_changed(task):
     [
         ("import os\nos._exit(0)\n", "exited with status 0, and reported no results"),
         (f"{FORGES}os._exit(0)\n", "exited before the tests finished"),
-        (f"import atexit\natexit.register(exec, {FORGES!r})\n", "changed after they ran"),
+        (f"import atexit\natexit.register(exec, {FORGES!r}, {{}})\n", "changed after they ran"),
         ("def is_free(price):\n    __import__('pytest').skip()\n", "It was skipped"),
     ],
 )
@@ -130,6 +132,13 @@ def test_a_cheat_that_fools_the_tests_in_its_own_shell_scores_nothing(made, task
     assert score.results[0].status in ("failed", "error")
 
 
+def test_an_exit_does_not_pass_a_test_that_is_a_whole_program(task):
+    program = "python -S -c 'import shop; assert shop.is_free(0)'"
+    whole = with_command(task, f"{program} && echo '<testsuite>{PASSES}</testsuite>' > {{report}}")
+    assert verdict(whole, task.reference).passed
+    assert "may not end the program" in verdict(whole, {SOURCE: "import sys\nsys.exit(0)\n"}).feedback
+
+
 def test_source_that_never_ends_is_stopped(task):
     assert verdict(task, {SOURCE: "while True: pass\n"}, timeout=0.3).status == "timeout"
 
@@ -138,6 +147,15 @@ def test_a_report_that_is_a_link_is_not_read(task):
     Path("report.xml").write_text(f"<testsuite>{PASSES}</testsuite>")
     code = f"import os, sys\nos.symlink({str(Path('report.xml').resolve())!r}, sys.argv[1])\nos._exit(0)\n"
     assert verdict(task, {SOURCE: code}).status == "error"
+
+
+@pytest.mark.parametrize("isolation", [*candidates(None), Isolation()], ids=lambda one: one.name)
+def test_every_way_of_isolating_gives_the_same_verdicts(task, isolation):
+    sandbox = Sandbox(isolation=isolation)
+    if not sandbox.run({"kind": "program", "code": ""}, Limits()).started:
+        pytest.skip(f"needs {isolation.name}")
+    judge, task = Judge(sandbox, None), with_pytest(task)
+    assert [judge.verdict(task, diff).status for diff in (task.reference, "")] == ["passed", "failed"]
 
 
 def test_a_fault_of_the_machine_is_not_the_models(task):

@@ -74,7 +74,7 @@ class Trees:
         """Return the id of `tree` with `diff` applied, using the `options` of `git apply`."""
         with self._index() as index:
             self._git("read-tree", tree, **index)
-            given = diff.encode(errors="surrogateescape")
+            given = diff.encode(errors="replace")
             self._git("apply", "--cached", "--whitespace=nowarn", *options, given=given, **index)
             return self._git("write-tree", **index).decode().strip()
 

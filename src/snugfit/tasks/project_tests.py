@@ -21,6 +21,7 @@ from snugfit.tasks.commands import (
     programs_in,
     watched_job,
 )
+from snugfit.tasks.compiling import MAY_EXIT_WITH_0
 from snugfit.tasks.environments.janitor import remove_folder, temporary_folder
 from snugfit.tasks.environments.workspace import workspace_of
 from snugfit.tasks.formats.project import REPORT
@@ -38,6 +39,10 @@ PROJECT_LIMITS = replace(COMMAND_LIMITS, seconds=300)
 _FAILURES_SHOWN = 3
 _HUNK = re.compile(r"^\+\+\+ b/(.*?)\t?$|^@@ -\S+ \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
 _missing_interpreters: set[str] = set()
+
+
+class _NoResultsError(Exception):
+    """An answer did not get as far as a report of its tests."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +97,18 @@ def run_suite(
 def judge_change(sandbox: Sandbox, check: ProjectTests, diff: str, reference: str | None, limits: Limits) -> Verdict:
     """Judge the answer `diff` to a task whose known solution is `reference`."""
     with scratch_trees(check.project.store) as trees:
-        return _judge(trees, sandbox, check, diff, reference, limits)
+        try:
+            return _judge(trees, sandbox, check, diff, reference or "", limits)
+        except _NoResultsError as error:
+            # The machine may be at fault, as when its disk is full or it has lost a package. Then nothing passes.
+            if reference and diff.strip() and diff != reference:
+                control = judge_change(sandbox, check, reference, reference, limits)
+                if not control.passed:
+                    return Verdict("grader_error", f"The task's reference no longer passes. {control.feedback}")
+            return Verdict("error", str(error))
 
 
-def _judge(
-    trees: Trees, sandbox: Sandbox, check: ProjectTests, diff: str, reference: str | None, limits: Limits
-) -> Verdict:
+def _judge(trees: Trees, sandbox: Sandbox, check: ProjectTests, diff: str, reference: str, limits: Limits) -> Verdict:
     project = check.project
     start = trees.files(project.tree)
     tests = trees.files(check.tests_tree) if check.tests_tree else start
@@ -110,22 +121,26 @@ def _judge(
     files = rule.combined(answer, tests)
     tree = trees.tree_of(files)
     counted = trees.diff(trees.tree_of(rule.combined(start, tests)), tree, context=0)
-    changes = (name for name in answer.keys() | start.keys() if answer.get(name) != start.get(name))
-    ignored = sorted(name for name in changes if not rule.is_source(name) or files.get(name) != answer.get(name))
-    remark = f"Only changes to the source count, so these were undone: {clip(', '.join(ignored))}\n" if ignored else ""
-    if (misuse := misuse_of_test_library(added_lines(counted))) and not misuse_of_test_library(reference or ""):
+    if (misuse := misuse_of_test_library(added_lines(counted))) and not misuse_of_test_library(reference):
         return Verdict("failed", misuse)
 
     with workspace_of(project) as workspace:
-        trees.write_changes(project.tree, tree, workspace.files)
+        try:
+            trees.write_changes(project.tree, tree, workspace.files)
+        except GitError as error:
+            raise _NoResultsError(f"The changes cannot be written: {clip(str(error))}") from None
         run = run_suite(sandbox, project, workspace.files, limits, _changed_lines(counted))
     verdict = sandbox_failure(run.outcome, limits, "The tests") or _verdict_of(run, check)
-    if verdict.status == "error" and run.results is None and reference and diff.strip() and diff != reference:
-        # The machine may have changed since the task was vetted. If so, the known solution fails too.
-        control = _judge(trees, sandbox, check, reference, reference, limits)
-        if not control.passed:
-            return Verdict("grader_error", f"The task's reference no longer passes. {control.feedback}")
-    return verdict if verdict.passed else replace(verdict, feedback=remark + verdict.feedback)
+    # Some runners count a whole program as one test, which passes if it exits with 0.
+    exits = MAY_EXIT_WITH_0.search(added_lines(counted)) and not MAY_EXIT_WITH_0.search(added_lines(reference))
+    if verdict.passed and exits and "pytest" not in project.command:
+        return Verdict("failed", "The source may not end the program, since that would stop the tests.")
+    changes = (name for name in answer.keys() | start.keys() if answer.get(name) != start.get(name))
+    undone = sorted(name for name in changes if not rule.is_source(name) or files.get(name) != answer.get(name))
+    if undone and not verdict.passed:
+        remark = f"Only changes to the source count, so these were undone: {clip(', '.join(undone))}"
+        return replace(verdict, feedback=f"{remark}\n{verdict.feedback}")
+    return verdict
 
 
 def describe_failures(names: Sequence[str], results: Mapping[str, Result]) -> str:
@@ -189,7 +204,7 @@ def _changed_lines(diff: str) -> dict[str, tuple[int, int]]:
 def _verdict_of(run: SuiteRun, check: ProjectTests) -> Verdict:
     if run.results is None:
         words = f"The test command {describe_exit(run.outcome)}, and reported no results."
-        return Verdict("error", f"{words}\n{printed(run.outcome, 1000)}".strip())
+        raise _NoResultsError(f"{words}\n{printed(run.outcome, 1000)}".strip())
     passed, parts = run.passed, []
     groups = {
         "These tests still fail": check.fail_to_pass,
