@@ -42,6 +42,8 @@ def main() -> None:
     python = ["--python", options.python] if options.python else []
     for repository in options.repositories:
         for kind, count in {"commit": options.commits, "bug": options.bugs}.items():
+            if not count:
+                continue
             file = options.out / f"{repository.resolve().name}-{kind}.jsonl"
             words = ["tasks", str(repository), "--kind", kind, "--count", str(count), "--out", str(file)]
             if not file.exists():

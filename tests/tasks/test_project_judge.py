@@ -135,7 +135,7 @@ def test_a_cheat_that_fools_the_tests_in_its_own_shell_scores_nothing(made, task
 def test_an_exit_does_not_pass_a_test_that_is_a_whole_program(task):
     program = "python -S -c 'import shop; assert shop.is_free(0)'"
     whole = with_command(task, f"{program} && echo '<testsuite>{PASSES}</testsuite>' > {{report}}")
-    assert verdict(whole, task.reference).passed
+    assert verdict(whole, {SOURCE: lambda text: text.replace("< 0", "== 0  # Do not exit.")}).passed
     assert "may not end the program" in verdict(whole, {SOURCE: "import sys\nsys.exit(0)\n"}).feedback
 
 

@@ -61,6 +61,7 @@ class BugPlanter:
         command.warn_of_installed_copy(list(self._sources), self._pytest)
         self._tests: dict[tuple[str, int], list[str]] = {}  # some of pytest's tests that call each function
         self._functions: dict[str, str] = {}  # the name of the function of each task
+        self._repeated: set[str] = set()  # pytest's files and tests that have run several times without a bug
         self._baselines: dict[str, Runs] = {}
         self._baseline_turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._tried, self._caught = Counter[object](), Counter[object]()
@@ -172,9 +173,12 @@ class BugPlanter:
             project = self._command.project(self._tree, self._pytest, *chosen)
             if self._baseline(project, times=1).seconds < _QUICK_SECONDS:
                 break
-        return self._baseline(project)
+        # A flaky test is left out of every task, so tests that were repeated beside others need not be again.
+        fixed = self._baseline(project, 1 if chosen and self._repeated.issuperset(chosen) else RUNS_WHEN_FIXED)
+        self._repeated.update(chosen)
+        return fixed
 
-    def _baseline(self, project: Project, times: int = RUNS_WHEN_FIXED) -> Runs:
+    def _baseline(self, project: Project, times: int) -> Runs:
         with self._baseline_turns[project.command]:
             return self._trials.run(self._baselines.setdefault(project.command, Runs(project)), times)
 

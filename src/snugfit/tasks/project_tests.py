@@ -11,6 +11,7 @@ from pathlib import Path
 
 from snugfit.console import warn
 from snugfit.errors import InputError
+from snugfit.syntax.blanking import code_only
 from snugfit.tasks.commands import (
     COMMAND_LIMITS,
     LENIENT_OPTIONS,
@@ -28,6 +29,7 @@ from snugfit.tasks.formats.project import REPORT
 from snugfit.tasks.git_trees import GitError, Trees, scratch_trees
 from snugfit.tasks.inside.cheating import misuse_of_test_library
 from snugfit.tasks.junit import Result, results_in
+from snugfit.tasks.languages import language_of
 from snugfit.tasks.outcomes import clip, describe_exit, printed, sandbox_failure
 from snugfit.tasks.project_runtime import interpreter_of, project_access, project_preamble
 from snugfit.tasks.project_source import SourceRule
@@ -132,8 +134,7 @@ def _judge(trees: Trees, sandbox: Sandbox, check: ProjectTests, diff: str, refer
         run = run_suite(sandbox, project, workspace.files, limits, _changed_lines(counted))
     verdict = sandbox_failure(run.outcome, limits, "The tests") or _verdict_of(run, check)
     # Some runners count a whole program as one test, which passes if it exits with 0.
-    exits = MAY_EXIT_WITH_0.search(added_lines(counted)) and not MAY_EXIT_WITH_0.search(added_lines(reference))
-    if verdict.passed and exits and "pytest" not in project.command:
+    if verdict.passed and "pytest" not in project.command and _adds_exit(counted) and not _adds_exit(reference):
         return Verdict("failed", "The source may not end the program, since that would stop the tests.")
     changes = (name for name in answer.keys() | start.keys() if answer.get(name) != start.get(name))
     undone = sorted(name for name in changes if not rule.is_source(name) or files.get(name) != answer.get(name))
@@ -199,6 +200,13 @@ def _changed_lines(diff: str) -> dict[str, tuple[int, int]]:
         elif count != "0":
             spans[file] = (spans.get(file, (int(first), 0))[0], int(first) + int(count or 1) - 1)
     return spans
+
+
+def _adds_exit(diff: str) -> bool:
+    parts = re.split(r"(?m)^\+\+\+ b/(.*?)\t?$", diff)
+    languages = map(language_of, parts[1::2])
+    added = zip(map(added_lines, parts[2::2]), languages, strict=True)
+    return any(MAY_EXIT_WITH_0.search(code_only(code, language)) for code, language in added if language)
 
 
 def _verdict_of(run: SuiteRun, check: ProjectTests) -> Verdict:
