@@ -42,7 +42,7 @@ class Runs:
     limit: float = PROJECT_LIMITS.seconds  # for each run
     passes: list[set[str]] = field(default_factory=list)
     last: SuiteRun = field(default_factory=lambda: SuiteRun(Outcome(), None))
-    seconds: float = math.inf  # of the quickest run
+    seconds: float = math.inf  # of the quickest run, without any wait for a core
 
     @property
     def always_passed(self) -> set[str]:
@@ -96,9 +96,9 @@ class Trials:
         """Run the tests until `runs` has that many, or one of them has gone wrong. Return `runs`."""
         while not runs.passes or (len(runs.passes) < times and runs.last.is_sound):
             with self.copy_of(runs.project.tree) as copy:
-                began, limits = time.monotonic(), replace(PROJECT_LIMITS, seconds=runs.limit)
+                limits = replace(PROJECT_LIMITS, seconds=runs.limit)
                 runs.last = run_suite(self.sandbox, runs.project, copy, limits, {})
-                runs.seconds = min(runs.seconds, time.monotonic() - began)
+            runs.seconds = min(runs.seconds, runs.last.outcome.seconds)
             if not runs.last.outcome.started:
                 raise InputError(f"The sandbox cannot run the tests: {runs.last.outcome.stderr.strip()[-600:]}")
             runs.passes.append(runs.last.passed)
@@ -209,7 +209,7 @@ def _row(draft: Draft, store: str) -> dict[str, Any]:
         "python": project.python,
         "import_roots": list(project.import_roots),
         "dependencies": list(project.dependencies),
-        "test_seconds": math.ceil(draft.seconds),
+        "test_seconds": max(math.ceil(draft.seconds), 1),
         "reference": draft.reference,
         "fail_to_pass": list(check.fail_to_pass),
         "pass_to_pass": list(check.pass_to_pass),
