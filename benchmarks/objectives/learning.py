@@ -31,9 +31,10 @@ SYSTEM = "Write Python."  # in place of the model's own, which is as long as a r
 LONGEST_ANSWER = 48
 WARM_ROWS, TRAINING_TASKS, DPO_ROUND = 96, 240, 80
 SAMPLING = {"train.batch_size": 8, "objective.max_new_tokens": LONGEST_ANSWER, "train.schedule": "constant"}
+IN_ORDER = SAMPLING | {"objective.select_prompts": False}  # Each step then samples the number that the docs give.
 SETTINGS = {
-    "grpo": SAMPLING | {"train.steps": 30, "train.learning_rate": 1e-4},
-    "sdpo": SAMPLING | {"train.steps": 12, "train.learning_rate": 5e-5, "train.batch_size": 4},
+    "grpo": IN_ORDER | {"train.steps": 30, "train.learning_rate": 1e-4},
+    "sdpo": IN_ORDER | {"train.steps": 12, "train.learning_rate": 5e-5, "train.batch_size": 4},
     "sdft": SAMPLING | {"train.steps": 15, "train.learning_rate": 1e-4},
     "dpo": {"train.learning_rate": 3e-5, "train.batch_size": 8, "objective.beta": 0.5},
 }

@@ -148,6 +148,12 @@ def test_sdpo_keeps_the_prompts_that_fail_with_feedback(play, feedback, are_skip
     assert {chance for chance in usual if usual[chance] < usual[0.5] / 2} == are_skipped
 
 
+def test_sdpo_learns_from_passing_responses_whose_rewards_differ(play):
+    played = play(Coins(MIXED), 20, "objective.name=sdpo", "objective.success_score=0")
+    drawn = Counter(MIXED[row] for step in played[10:] for call in step.calls for row in call.rows)
+    assert drawn[0.5] > 2 * (drawn[0] + drawn[1])
+
+
 def test_with_a_shell_the_teacher_of_sdpo_sees_the_commands_that_passed(play):
     class Agents(Coins):
         def _response(self, row):

@@ -22,9 +22,9 @@ class Sdpo(SelfDistillation, RewardedObjective):
         return list(largest_group(row[0].input_ids, max(settings.max_new_tokens, hints.FEEDBACK_TOKENS), settings))
 
     def has_signal(self, group: Sequence[Response], rollouts: Rollouts) -> bool:
-        """Return whether a response that failed has a hint. Unlike in GRPO, a group in which all fail may have one."""
-        failed = [one for one in group if one.reward is not None and not one.passes(self.settings.success_score)]
-        return any(self._hint(response, group) for response in failed)
+        """Return whether a response that could do better has a hint. Unlike in GRPO, that may be so if all fail."""
+        best = max([self.settings.success_score, *(one.reward for one in group if one.reward is not None)])
+        return any(self._hint(one, group) for one in group if one.reward is not None and one.reward < best)
 
     def _hint(self, response: Response, group: Sequence[Response]) -> str | None:
         return hints.from_group(response, group, self.settings.success_score, "bash" in self.settings.tools)
