@@ -231,6 +231,19 @@ def test_git_works_and_holds_neither_the_fix_nor_the_hidden_tests(isolated, task
         assert "\n+    return a * b" in shell.run("git diff")
 
 
+def test_an_installed_copy_of_the_project_cannot_be_read(isolated, task):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
+    (packages,) = Path("env").absolute().glob("lib/python*/site-packages")
+    (packages / "sums").mkdir()
+    (packages / "sums/__init__.py").write_text(FIX["src/sums/__init__.py"])
+    (packages / "other.py").write_text("print('another package')")
+    project = replace(task.check.project, python=str(Path("env/bin/python").absolute()))
+    with episode(isolated, replace(task, check=replace(task.check, project=project))) as shell:
+        assert shell.run("python -c 'import other, sums; print(sums.add(3, 1))'") == "another package\n2"
+        assert "the_fix" not in shell.run(f"cat {Path('env').absolute()}/lib*/python*/site-packages/sums/__init__.py")
+        assert shell.run("rm -r src; python -c 'import sums; sums.add'").endswith("[exit status 1]")
+
+
 def test_the_projects_python_imports_the_copy_and_not_its_editable_install(sandbox, task):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "repo/.venv"], check=True)
     packages = next(Path("repo/.venv").glob("lib/*/site-packages"))

@@ -58,7 +58,6 @@ class BugPlanter:
             self._pytest = command.pytest_in(copy)
             self._rule = SourceRule(command.project(self._tree, self._pytest), self._files)
             self._sources = dict(self._read(copy, [name for name in names if self._rule.holds_source(name)]))
-        command.warn_of_installed_copy(list(self._sources), self._pytest)
         self._tests: dict[tuple[str, int], list[str]] = {}  # some of pytest's tests that call each function
         self._functions: dict[str, str] = {}  # the name of the function of each task
         self._repeated: set[str] = set()  # pytest's files and tests that have run several times without a bug

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from snugfit.console import warn
 from snugfit.errors import InputError
 from snugfit.evaluating.project_settings import Pytest, own_python, pytest_of
 from snugfit.tasks.formats.project import REPORT
@@ -58,17 +57,6 @@ class ProjectCommand:
         short = replace(pytest, python=None if is_plain or not self.python else Path(self.python.name), import_roots=())
         command = self._project.command or f"{short.command(*_PYTEST_REPORT, *tests)} --junitxml={REPORT}"
         return replace(self._project, tree=tree, command=command, import_roots=pytest.import_roots)
-
-    def warn_of_installed_copy(self, names: list[str], pytest: Pytest) -> None:
-        """Warn if the sandbox shows an installed copy of one of the project's source files `names`."""
-        modules = {name.removeprefix(f"{root}/") for name in names for root in (*pytest.import_roots, "")}
-        for folder in library_folders(self._project):
-            if found := [module for module in modules if module.endswith(".py") and (folder / module).is_file()]:
-                warn(
-                    f"An agent can read {folder / min(found)}, which may hold the answers. Uninstall that copy, or "
-                    "install the project with `pip install -e`."
-                )
-                return
 
     def _editable_roots(self) -> list[str]:
         """Return the project's folders that an editable install has put on the interpreter's import path."""

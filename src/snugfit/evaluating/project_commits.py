@@ -59,8 +59,6 @@ class CommitMiner:
         self._reading = threading.Lock()
         self._last_failure: SuiteRun | None = None
         paths = files_for_tests(repository, out)
-        pytest = command.pytest_in(repository)
-        command.warn_of_installed_copy([name for name in paths if not TEST_FILE.search(name)], pytest)
         # Installing the project makes these files, so no commit has them.
         tracked = files_in_listing(self._git.run("ls-tree", "-r", "-z", "HEAD"))
         made = {name: text.encode() for name, text in metadata_files(paths, command.python).items()}

@@ -22,6 +22,7 @@ from snugfit.tasks.environments.workspace import workspace_of
 from snugfit.tasks.git_trees import Trees, scratch_trees
 from snugfit.tasks.grading import usable_cores
 from snugfit.tasks.junit import Result
+from snugfit.tasks.project_runtime import project_access
 from snugfit.tasks.project_source import SourceRule
 from snugfit.tasks.project_tests import PROJECT_LIMITS, SuiteRun, describe_failures, judge_change, run_suite
 from snugfit.tasks.sandbox import Outcome, Sandbox
@@ -97,7 +98,7 @@ class Trials:
         while not runs.passes or (len(runs.passes) < times and runs.last.is_sound):
             with self.copy_of(runs.project.tree) as copy:
                 limits = replace(PROJECT_LIMITS, seconds=runs.limit)
-                runs.last = run_suite(self.sandbox, runs.project, copy, limits, {})
+                runs.last = run_suite(self.sandbox, runs.project, project_access(runs.project, copy), limits, {})
             runs.seconds = min(runs.seconds, runs.last.outcome.seconds)
             if not runs.last.outcome.started:
                 raise InputError(f"The sandbox cannot run the tests: {runs.last.outcome.stderr.strip()[-600:]}")

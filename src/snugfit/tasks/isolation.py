@@ -36,6 +36,7 @@ class Access:
     workspace: str | None = None  # a folder to use as the scratch folder, so that what is written there lasts
     readable: tuple[str, ...] = ()
     writable: tuple[str, ...] = ()
+    hidden_modules: tuple[str, ...] = ()  # Python modules whose installed copies must not be read
     gpu: bool = False
     # A folder that the scratch folder shows, and that stays unchanged: changes are kept in memory. Only bubblewrap can.
     overlay: str | None = None
@@ -86,8 +87,11 @@ class Bubblewrap(Isolation):
             words += ["--ro-bind", access.overlay, f"{_SCRATCH}/lower"]
             if os.getuid() == 0:  # Root needs this to enter a user namespace. The harness then gives it up.
                 words += ["--cap-add", "CAP_SETFCAP"]
-        for path in _readable(access, [*filter(None, [access.copy]), *(["/sys"] if access.gpu else [])]):
+        readable = _readable(access, [*filter(None, [access.copy]), *(["/sys"] if access.gpu else [])])
+        for path in readable:
             words += ["--ro-bind-try", path, path]
+        for path in _hidden(access, readable):
+            words += ["--tmpfs", path, "--remount-ro", path] if Path(path).is_dir() else ["--ro-bind", os.devnull, path]
         for path in access.writable:
             words += ["--bind", path, path]
         if access.workspace:
@@ -109,10 +113,12 @@ class SelfConfined(Isolation):
         writable = [*_DEVICES, *access.writable]
         if access.gpu:
             system, writable = [*system, *_GPU_DRIVER], [*writable, *gpu_devices()]
+        readable = _readable(access, system)
         return {
             "way": self.name,
             "libraries": _library_folders(),
-            "readable": _readable(access, system),
+            "readable": readable,
+            "hidden": _hidden(access, readable),
             "writable": writable,
         }
 
@@ -145,6 +151,22 @@ def _readable(access: Access, others: list[str]) -> list[str]:
         if not any(f"{path}/".startswith(f"{parent}/") for parent in paths):
             paths.append(path)
     return paths
+
+
+def _hidden(access: Access, readable: list[str]) -> list[str]:
+    """Return the files and folders below `readable` in which the modules that `access` hides are installed."""
+    paths: list[Path] = []
+    for module in access.hidden_modules:
+        for folder in (folder for path in readable for folder in _package_folders_in(path)):
+            paths += filter(Path.exists, [folder / module, file := folder / f"{module}.py"])
+            if file in paths:
+                paths += folder.glob(f"__pycache__/{module}.*.pyc")
+    return list(map(str, paths))
+
+
+@cache
+def _package_folders_in(path: str) -> list[Path]:
+    return [Path(path)] if path.endswith("-packages") else list(Path(path).glob("python*/*-packages"))
 
 
 @cache

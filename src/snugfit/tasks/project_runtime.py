@@ -21,11 +21,19 @@ def library_folders(project: Project) -> list[Path]:
     return [*(python.parents[1].glob("lib/python*/site-packages") if python else ()), *map(Path, package_folders())]
 
 
-def project_access(project: Project, workspace: Path) -> Access:
-    """Return what the sandbox must show to run the copy of `project` in the folder `workspace`."""
+def project_access(project: Project, copy: Path) -> Access:
+    """Return what the sandbox must show to run the folder `copy`, which holds the project's files, still unchanged.
+
+    An installed copy of the project is hidden, since it may hold the answers.
+    """
     python = interpreter_of(project)
     readable = (*(python_folders(python) if python else ()), *project.dependencies)
-    return Access(toolchain_for(f"git; {project.command}", ""), workspace=str(workspace), readable=readable)
+    entries = [
+        entry for root in (*project.import_roots, "") if (copy / root).is_dir() for entry in (copy / root).iterdir()
+    ]
+    modules = tuple(entry.stem for entry in entries if entry.suffix == ".py" or (entry / "__init__.py").is_file())
+    toolchain = toolchain_for(f"git; {project.command}", "")
+    return Access(toolchain, workspace=str(copy), readable=readable, hidden_modules=modules)
 
 
 def project_preamble(project: Project) -> str:

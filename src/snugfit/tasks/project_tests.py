@@ -28,10 +28,11 @@ from snugfit.tasks.environments.workspace import workspace_of
 from snugfit.tasks.formats.project import REPORT
 from snugfit.tasks.git_trees import GitError, Trees, scratch_trees
 from snugfit.tasks.inside.cheating import misuse_of_test_library
+from snugfit.tasks.isolation import Access
 from snugfit.tasks.junit import Result, results_in
 from snugfit.tasks.languages import language_of
 from snugfit.tasks.outcomes import clip, describe_exit, printed, sandbox_failure
-from snugfit.tasks.project_runtime import interpreter_of, project_access, project_preamble
+from snugfit.tasks.project_runtime import interpreter_of, project_preamble
 from snugfit.tasks.project_source import SourceRule
 from snugfit.tasks.sandbox import Limits, Outcome, Sandbox
 from snugfit.tasks.task import Project, ProjectTests, Verdict
@@ -76,17 +77,17 @@ def limits_for(check: ProjectTests) -> Limits:
 
 
 def run_suite(
-    sandbox: Sandbox, project: Project, copy: Path, limits: Limits, changed: Mapping[str, tuple[int, int]]
+    sandbox: Sandbox, project: Project, access: Access, limits: Limits, changed: Mapping[str, tuple[int, int]]
 ) -> SuiteRun:
-    """Run the test command in the folder `copy`. `changed` has the first and the last changed line of some files."""
+    """Run the test command in the workspace of `access`. `changed` has the first and last changed line of files."""
     with ExitStack() as held:
         held.callback(remove_folder, home := temporary_folder())
         witness, report = Witness(changed), home / "report.xml"
         line = project.command.replace(REPORT, shlex.quote(str(report)))
         job = watched_job(line, witness.variables | {"HOME": str(home), "TMPDIR": str(home)})
         job["command"] = project_preamble(project) + job["command"]
-        outcome = sandbox.run(job, limits, access=replace(project_access(project, copy), writable=(str(home),)))
-        root = sandbox.require().own_scratch or str(copy)
+        outcome = sandbox.run(job, limits, access=replace(access, writable=(str(home),)))
+        root = sandbox.require().own_scratch or access.workspace
         # Names and messages must be the same in every copy.
         text = _read_report(report, limits.output).replace(f"{root}/", "").replace(str(home), "~")
         cheating = witness.finding(outcome)
@@ -127,11 +128,12 @@ def _judge(trees: Trees, sandbox: Sandbox, check: ProjectTests, diff: str, refer
         return Verdict("failed", misuse)
 
     with workspace_of(project) as workspace:
+        access = project_access(project, workspace.files)
         try:
             trees.write_changes(project.tree, tree, workspace.files)
         except GitError as error:
             raise _NoResultsError(f"The changes cannot be written: {clip(str(error))}") from None
-        run = run_suite(sandbox, project, workspace.files, limits, _changed_lines(counted))
+        run = run_suite(sandbox, project, access, limits, _changed_lines(counted))
     verdict = sandbox_failure(run.outcome, limits, "The tests") or _verdict_of(run, check)
     # Some runners count a whole program as one test, which passes if it exits with 0.
     if verdict.passed and "pytest" not in project.command and _adds_exit(counted) and not _adds_exit(reference):

@@ -87,8 +87,9 @@ class SandboxedBash(Environment):
 
     def _copy_project(self, project: Project, *, is_shared: bool) -> tuple[Path, int, Access]:
         workspace = self._folders.enter_context(workspace_of(project, with_git=True, is_shared=is_shared))
-        self._git, access = workspace.git, project_access(project, workspace.home)
-        return workspace.home, workspace.size, replace(access, readable=(*access.readable, str(workspace.git)))
+        self._git, access = workspace.git, project_access(project, workspace.files)
+        access = replace(access, workspace=str(workspace.home), readable=(*access.readable, str(workspace.git)))
+        return workspace.home, workspace.size, access
 
     def _copy_files(self, command: Command | None) -> tuple[Path, int, Access]:
         home = temporary_folder()

@@ -1,6 +1,6 @@
 """Have the kernel confine this process and all that it starts, where bubblewrap does not. This cannot be undone."""
 # pathlib is slow to import.
-# ruff: noqa: PTH102, PTH112, PTH116, PTH123
+# ruff: noqa: PTH102, PTH110, PTH112, PTH116, PTH123
 
 import os
 import stat
@@ -28,10 +28,10 @@ def confine(confinement: dict | None, scratch: str, gate: Gate) -> None:
     readable = list(filter(os.path.exists, confinement.get("readable", [])))
     writable = list(filter(os.path.exists, [scratch, *confinement.get("writable", [])]))
     if confinement["way"] == "landlock":
-        _landlock(readable, writable, gate)
+        _landlock(readable, confinement["hidden"], writable, gate)
     elif confinement["way"] == "seatbelt":
         gate.hand_over(None)
-        _seatbelt(readable, writable)
+        _seatbelt(readable, confinement["hidden"], writable)
     else:
         from system_calls import forbid_sockets
 
@@ -62,7 +62,7 @@ def mount_overlay(scratch: str) -> None:
     _drop_capabilities()
 
 
-def _landlock(readable: list[str], writable: list[str], gate: Gate) -> None:
+def _landlock(readable: list[str], hidden: list[str], writable: list[str], gate: Gate) -> None:
     import ctypes
 
     from landlockpy import AccessFS, Ruleset, Scope
@@ -75,7 +75,8 @@ def _landlock(readable: list[str], writable: list[str], gate: Gate) -> None:
         # Programs open their streams as /dev/stdin and the like, and CUDA names its threads in /proc/self/task.
         own = ["/proc/self/fd/0", "/proc/self/fd/1", "/proc/self/fd/2", "/proc/self/task"]
         own = [path for path in own if not stat.S_ISFIFO(os.stat(path).st_mode)]  # Landlock does not guard pipes.
-        for paths, rights in (([*readable, "/proc/self"], read), ([*writable, *own], write)):
+        whole, listed = _around(readable, hidden)
+        for paths, rights in (([*whole, "/proc/self"], read), (listed, AccessFS.READ_DIR), ([*writable, *own], write)):
             for path in paths:
                 rules.allow_path(path, rights if os.path.isdir(path) else rights & of_files)
         with forbid_what_landlock_allows(guards_signals=bool(rules.scoped & Scope.SIGNAL)) as listener:
@@ -84,6 +85,18 @@ def _landlock(readable: list[str], writable: list[str], gate: Gate) -> None:
     _drop_capabilities()
     # The gatekeeper reads paths from this process's memory. Landlock itself keeps the answer out of it.
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
+
+
+def _around(paths: list[str], hidden: list[str]) -> tuple[list[str], list[str]]:
+    """Return the parts of `paths` that hold nothing `hidden`, and the folders that do. Landlock can only allow."""
+    whole, above, waiting = [], [], list(paths)
+    for path in waiting:
+        if any(one.startswith(f"{path}/") for one in hidden):
+            above.append(path)
+            waiting += [entry.path for entry in os.scandir(path) if os.path.exists(entry.path)]
+        elif path not in hidden:
+            whole.append(path)
+    return whole, above
 
 
 def _drop_capabilities() -> None:
@@ -95,14 +108,19 @@ def _drop_capabilities() -> None:
         raise OSError(ctypes.get_errno(), "Root's capabilities cannot be dropped")
 
 
-def _seatbelt(readable: list[str], writable: list[str]) -> None:
+def _seatbelt(readable: list[str], hidden: list[str], writable: list[str]) -> None:
+    import json
+
     from nono_py import AccessMode, CapabilitySet, apply
 
     allowed = CapabilitySet()
     for paths, mode in ((readable, AccessMode.READ), ([*writable, "/dev/fd"], AccessMode.READ_WRITE)):
         for path in paths:
             (allowed.allow_path if os.path.isdir(path) else allowed.allow_file)(path, mode)
-    for rule in _SEATBELT_RULES:
+    denied = [
+        f"(deny file-read-data (subpath {json.dumps(os.path.realpath(path), ensure_ascii=False)}))" for path in hidden
+    ]
+    for rule in [*_SEATBELT_RULES, *denied]:
         allowed.platform_rule(rule)
     allowed.block_network()
     apply(allowed)
