@@ -28,9 +28,7 @@ def project_access(project: Project, copy: Path) -> Access:
     """
     python = interpreter_of(project)
     readable = (*(python_folders(python) if python else ()), *project.dependencies)
-    entries = [
-        entry for root in (*project.import_roots, "") if (copy / root).is_dir() for entry in (copy / root).iterdir()
-    ]
+    entries = [entry for root in (*project.import_roots, "") for entry in (copy / root).glob("*")]
     modules = tuple(entry.stem for entry in entries if entry.suffix == ".py" or (entry / "__init__.py").is_file())
     toolchain = toolchain_for(f"git; {project.command}", "")
     return Access(toolchain, workspace=str(copy), readable=readable, hidden_modules=modules)

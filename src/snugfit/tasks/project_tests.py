@@ -32,7 +32,7 @@ from snugfit.tasks.isolation import Access
 from snugfit.tasks.junit import Result, results_in
 from snugfit.tasks.languages import language_of
 from snugfit.tasks.outcomes import clip, describe_exit, printed, sandbox_failure
-from snugfit.tasks.project_runtime import interpreter_of, project_preamble
+from snugfit.tasks.project_runtime import interpreter_of, project_access, project_preamble
 from snugfit.tasks.project_source import SourceRule
 from snugfit.tasks.sandbox import Limits, Outcome, Sandbox
 from snugfit.tasks.task import Project, ProjectTests, Verdict

@@ -117,10 +117,8 @@ def _seatbelt(readable: list[str], hidden: list[str], writable: list[str]) -> No
     for paths, mode in ((readable, AccessMode.READ), ([*writable, "/dev/fd"], AccessMode.READ_WRITE)):
         for path in paths:
             (allowed.allow_path if os.path.isdir(path) else allowed.allow_file)(path, mode)
-    denied = [
-        f"(deny file-read-data (subpath {json.dumps(os.path.realpath(path), ensure_ascii=False)}))" for path in hidden
-    ]
-    for rule in [*_SEATBELT_RULES, *denied]:
+    quoted = [json.dumps(os.path.realpath(path), ensure_ascii=False) for path in hidden]
+    for rule in [*_SEATBELT_RULES, *(f"(deny file-read-data (subpath {path}))" for path in quoted)]:
         allowed.platform_rule(rule)
     allowed.block_network()
     apply(allowed)
