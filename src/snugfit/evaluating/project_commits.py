@@ -102,7 +102,8 @@ class CommitMiner:
             code = [file for file in files if language_of(file) and not TEST_FILE.search(file)]
             pattern = _PYTEST_FILE if self._command.is_pytest else TEST_FILE
             if 0 < len(code) <= MOST_FILES and any(map(pattern.search, files)):
-                yield _Commit(name, *commits[name], changed=files)
+                parent, message = commits[name]
+                yield _Commit(name, parent, message, files)
 
     def _try(self, commit: _Commit) -> Draft | None:
         trees, before, after = self._trials.trees, self._files_at(commit.parent), self._files_at(commit.name)

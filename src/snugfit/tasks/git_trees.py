@@ -67,16 +67,16 @@ class Trees:
         """Return the id of the tree with these files. If a path is both a file and a folder, the later one wins."""
         listing = b"".join(os.fsencode(f"{mode} {blob}\t{name}\0") for name, (mode, blob) in files.items())
         with self._index() as index:
-            self._git("update-index", "--replace", "-z", "--index-info", given=listing, **index)
-            return self._git("write-tree", **index).decode().strip()
+            self._git("update-index", "--replace", "-z", "--index-info", given=listing, variables=index)
+            return self._git("write-tree", variables=index).decode().strip()
 
     def patched(self, tree: str, diff: str, *options: str) -> str:
         """Return the id of `tree` with `diff` applied, using the `options` of `git apply`."""
         with self._index() as index:
-            self._git("read-tree", tree, **index)
+            self._git("read-tree", tree, variables=index)
             given = diff.encode(errors="replace")
-            self._git("apply", "--cached", "--whitespace=nowarn", *options, given=given, **index)
-            return self._git("write-tree", **index).decode().strip()
+            self._git("apply", "--cached", "--whitespace=nowarn", *options, given=given, variables=index)
+            return self._git("write-tree", variables=index).decode().strip()
 
     def diff(self, old: str, new: str, context: int = 3) -> str:
         words = ("-c", "core.quotePath=false", "diff-tree", "--binary", f"--unified={context}", old, new)
@@ -90,8 +90,15 @@ class Trees:
             (folder / os.fsdecode(name)).unlink()
         written = b"".join(name + b"\0" for name, status in statuses.items() if status != b"D")
         with self._index() as index:
-            self._git("read-tree", new, **index)
-            self._git("checkout-index", "--force", "-z", "--stdin", given=written, GIT_WORK_TREE=str(folder), **index)
+            self._git("read-tree", new, variables=index)
+            self._git(
+                "checkout-index",
+                "--force",
+                "-z",
+                "--stdin",
+                given=written,
+                variables=index | {"GIT_WORK_TREE": str(folder)},
+            )
 
     def write_store(self, trees: Iterable[str], folder: Path) -> None:
         """Make the empty `folder` a bare repository with these trees, and with no commit."""
@@ -102,15 +109,19 @@ class Trees:
         (folder / "refs" / "tasks").write_bytes(root)  # This keeps `git gc` from removing the trees.
         # Given a file's name, pack-objects would rename its own file, which fails from one disk to another.
         pack = self._git("pack-objects", "--revs", "--threads=1", "-q", "--delta-base-offset", "--stdout", given=root)
-        self._git("index-pack", "--stdin", given=pack, GIT_OBJECT_DIRECTORY=str(folder.absolute() / "objects"))
+        self._git(
+            "index-pack", "--stdin", given=pack, variables={"GIT_OBJECT_DIRECTORY": str(folder.absolute() / "objects")}
+        )
 
     @contextmanager
     def _index(self) -> Iterator[dict[str, str]]:
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             yield {"GIT_INDEX_FILE": f"{name}/index"}
 
-    def _git(self, *words: str, given: bytes = b"", **variables: str) -> bytes:
-        variables |= _ENVIRONMENT | {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(self.folder)}
+    def _git(self, *words: str, given: bytes = b"", variables: dict[str, str] | None = None) -> bytes:
+        variables = (
+            (variables or {}) | _ENVIRONMENT | {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(self.folder)}
+        )
         done = subprocess.run(
             ["git", *words], input=given, capture_output=True, env=variables, cwd=self.folder, check=False
         )
