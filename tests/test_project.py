@@ -108,7 +108,8 @@ def test_every_example_loads(recipe):
 
 
 def test_the_readmes_job_runs(tiny_model, cli):
-    block = re.search(r"```sh\n(snugfit init.*?)```", PAGES[0].read_text(encoding="utf-8"), flags=re.DOTALL)[1]
+    readme = PAGES[0].read_text(encoding="utf-8")
+    block = "".join(re.findall(r"```sh\n(snugfit (?:init|plan) recipe\.yaml.*?)```", readme, flags=re.DOTALL))
     write_jsonl("rows.jsonl", some_rows())
     write_jsonl("tasks.jsonl", [{"task_id": 1, "prompt": "Set x to 1.", "tests": "assert x == 1"}])
     for line in block.replace("Qwen/Qwen3.5-9B", str(tiny_model)).splitlines():
