@@ -16,7 +16,7 @@ def test_a_python_outline_agrees_with_pythons_own_parser(file):
     source = file.read_text(encoding="utf-8")
     for ours, theirs in zip(outline_of(source, "python").statements, ast.parse(source).body, strict=True):
         if isinstance(theirs, ast.AugAssign):  # It changes a name that something else must define.
-            assert not ours.binds and bound_names(theirs) <= ours.needs
+            assert not ours.binds and theirs.target.id in ours.needs
         else:
             assert ours.binds == bound_names(theirs)
         if isinstance(theirs, ast.FunctionDef):
