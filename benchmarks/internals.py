@@ -1,4 +1,4 @@
-"""Everything that the benchmarks need from snugfit's private modules is imported here, and nowhere else."""
+"""What the benchmarks of training and scoring need from snugfit's private modules."""
 
 import importlib
 import sys

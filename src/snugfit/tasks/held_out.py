@@ -44,7 +44,7 @@ def in_split(tasks: list[Task], source: str, split: SplitChoice | None, *, is_tu
         raise InputError(f"No task of {source} has the `split` test. Leave out --split to score them all.")
     if split is None and 0 < len(held_out) < len(tasks):
         if is_tuned:
-            note(f"Only the {len(held_out)} held-out tasks of {source} are scored. For every task, add `--split all`.")
+            note(f"Only the held-out tasks of {source} are scored. For all {len(tasks)}, add `--split all`.")
             return held_out
         note(f"All tasks of {source} are scored. For only the {len(held_out)} held-out ones, add `--split test`.")
     return held_out if split == "test" else tasks
