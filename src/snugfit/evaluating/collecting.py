@@ -172,10 +172,10 @@ def _chat_in(line: bytes) -> bytes:
 
 
 def _read_tasks(source: str, takes_prompts: bool) -> list[Task]:
-    task_rows(source, "train")  # A file that cannot be read gets no advice about prompts.
     if takes_prompts:
         tasks = load_tasks_or_prompts(source, "train")
     else:
+        task_rows(source, "train")  # A file that cannot be read gets no advice about prompts.
         try:
             tasks = load_tasks(source, "train")
         except InputError as error:

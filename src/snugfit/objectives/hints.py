@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.data.sample import Row
-from snugfit.sampling.rollouts import Response
+from snugfit.sampling.responses import Response
 from snugfit.tasks.extraction import without_reasoning
 
 # The planner assumes at most this many tokens for the wording here, and for a check's feedback.

@@ -18,7 +18,7 @@ from snugfit.data.examples import Message
 from snugfit.data.rendering import Renderer
 from snugfit.data.sample import Sample
 from snugfit.errors import InputError
-from snugfit.sampling.rollouts import Response
+from snugfit.sampling.responses import Response
 
 # The log-probability that is left to an end token which the student must not use. The reverse KL needs a finite one.
 UNLIKELY = -20.0

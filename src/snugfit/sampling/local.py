@@ -113,7 +113,7 @@ class LocalSampler:
         ids = [self._ids_of(prompt) for prompt in prompts]
         # Batching similar lengths wastes little padding. With the longest first, a shortage of memory shows at once.
         order = sorted(range(len(prompts)), key=lambda index: (-len(ids[index]), ids[index]))
-        waiting = (Request(index, prompts[index], seeds[index], limits[index]) for index in order)
+        waiting = (Request(at, list(ids[at]), seeds[at], limits[at], is_chat(prompts[at])) for at in order)
         longest = max(map(sum, zip(map(len, ids), limits, strict=True)), default=0)
         for request, generation in self.as_admitted(
             lambda room: list(islice(waiting, room)), len(prompts), longest, settings, on_text
@@ -172,7 +172,7 @@ class LocalSampler:
         ids = self._ids_of(request.prompt)
         room = self.context - len(ids) if self.context else request.limit
         generator = torch.Generator().manual_seed(request.seed % 2**63)
-        return _Answer(ids, is_chat(request.prompt), min(request.limit, room), generator)
+        return _Answer(ids, request.is_chat, min(request.limit, room), generator)
 
     def _batch_for(self, size: int, tokens: int) -> SlotBatch | PaddedBatch:
         if self._kept and self._kept.size >= size and self._kept.capacity >= tokens:

@@ -36,9 +36,10 @@ class Request(NamedTuple):
     """One answer that a local model is to sample. A later request with the same `number` may continue its cache."""
 
     number: int
-    prompt: Prompt
+    prompt: list[int]
     seed: int
     limit: int  # on new tokens
+    is_chat: bool = False  # whether the answer is decoded as the turn of a chat
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def ids_of(prompt: Prompt, renderer: "Renderer") -> list[int]:
 
 
 def is_chat(prompt: Prompt) -> bool:
-    return isinstance(prompt, ToolChat) or (bool(prompt) and isinstance(prompt[0], dict))
+    return bool(prompt) and isinstance(prompt[0], dict)
 
 
 def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:

@@ -36,7 +36,7 @@ class Toolbox:
     """
 
     def __init__(self, locations: Sequence[str], key: str = "objective.tools") -> None:
-        self.locations, self._key = tuple(locations), key
+        self._key = key
         self.schemas: list[dict[str, Any]] = []
         self.runs_code = not BUILT_IN.keys().isdisjoint(locations)
         self.has_state = "bash" in locations  # whether a call can change what later calls, or the judge, find
