@@ -161,7 +161,8 @@ def test_a_dead_shell_is_the_models_fault_only_if_it_killed_it(sandbox):
         wait_until(lambda: is_running(job))
         (top,) = set(psutil.Process().children()) - set(before)
         top.kill()
-        wait_until(lambda: top.status() == psutil.STATUS_ZOMBIE)
+        # A process is shown as a zombie before its other threads have ended, and cannot be waited for until then.
+        wait_until(lambda: top.status() == psutil.STATUS_ZOMBIE and top.num_threads() <= 1)
         shell.run("true")
     assert ended.value.verdict.status == "grader_error"
     wait_until(lambda: not is_running(job))
