@@ -26,7 +26,8 @@ from tiny import save_tiny_model
 
 import snugfit
 from snugfit.cli.main import main
-from snugfit.tasks.isolation import INSIDE
+from snugfit.tasks import sandbox
+from snugfit.tasks.isolation import INSIDE, Bubblewrap
 from snugfit.training import preflight
 
 # Older versions of transformers would call its Triton kernels on a CPU, in the stock models that tests compare with.
@@ -104,6 +105,15 @@ def some_plan(tiny_model):
 def unplanned(some_plan, monkeypatch, _own_folders):
     """Runs in this process take their settings from the recipe, without the planner."""
     monkeypatch.setattr(preflight, "make_plan", partial(follow_recipe, some_plan))
+
+
+@pytest.fixture
+def no_isolation(monkeypatch):
+    """The machine seems to have no way to isolate a program."""
+    monkeypatch.setattr(sandbox, "candidates", lambda _: [Bubblewrap(program="false")])
+    sandbox._working_isolation.cache_clear()
+    yield
+    sandbox._working_isolation.cache_clear()
 
 
 @pytest.fixture(scope="module")

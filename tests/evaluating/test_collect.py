@@ -117,6 +117,17 @@ def test_prompts_without_tests_need_keep_all(cli):
     assert turns == [["Loudly.", "Sing.", "New."], ["Hi.", "New."], ["Set x to 0.", "New."]]
 
 
+def test_the_timeout_limits_a_command_also_when_no_test_is_run(cli):
+    def agent(request):
+        last = request["messages"][-1]
+        return last["content"] if last["role"] == "tool" else {"name": "bash", "arguments": {"command": "sleep 30"}}
+
+    write_jsonl("tasks.jsonl", [{"prompt": "Wait."}])
+    with serving(agent) as server:
+        cli(*COLLECT, "openai:m", "--base-url", server.url, "--keep-all", "--tools", "bash", "--timeout", 1)
+    assert read_jsonl("rows.jsonl")[0]["messages"][-1]["content"] == "[killed after 1 s]"
+
+
 def test_a_model_that_passes_nothing_writes_nothing(cli, tiny_model):
     done = cli(*COLLECT, tiny_model, "--max-new-tokens", 4, "--limit", 1, "-n", 2)
     assert (done.code, done.json["rows"]) == (1, 0) and "2 cut_off" in done.err and not Path("rows.jsonl").exists()

@@ -15,6 +15,8 @@ from tiny import read_jsonl
 
 import snugfit
 from snugfit.errors import InputError
+from snugfit.evaluating.agents import agent_with, suited_to
+from snugfit.evaluating.during_training import check_can_grade
 from snugfit.launching.portable_recipe import make_portable
 from snugfit.tasks.environments.environment import EnvironmentEndedError
 from snugfit.tasks.environments.harbor_process import check_harbor, harbor_python
@@ -93,6 +95,17 @@ def test_launch_refuses_them():
         make_portable(recipe)
 
 
+def test_only_a_tool_that_runs_on_this_machine_needs_its_isolation(no_isolation):
+    keys = ["model=a/b", f"data.train={write_task('a')}", "objective.name=grpo"]
+    check_can_grade(snugfit.load_recipe(overrides=[*keys, "objective.tools=bash"]))
+    Path("other.jsonl").touch()
+    for more in (["objective.tools=[bash,python]"], ["objective.tools=bash", "data.train=[tasks,other.jsonl]"]):
+        with pytest.raises(InputError, match="cannot be isolated"):
+            check_can_grade(snugfit.load_recipe(overrides=[*keys, *more]))
+    with pytest.raises(InputError, match="cannot be isolated"):
+        suited_to(agent_with("python", None, Trust(), None), load_tasks("tasks")).check(None)
+
+
 def test_the_prompt_is_what_harbor_gives_an_agent(harbor):
     texts = ["<!-- a canary -->\n # CANARY b\n\n \n  Do it.\n# canary\n", "\n# canary\nGo", "# Title\n", "canary"]
     texts.append("<!-- canary -->\r\n\r\nOne\r\nTwo\r")
@@ -168,7 +181,7 @@ def test_a_bad_back_end_and_a_wish_for_the_users_keys_are_refused(harbor, monkey
     check_harbor(task, Trust(LOCAL, remote_code=True))
 
 
-def test_eval_scores_an_agent_and_leaves_out_an_environment_that_does_not_start(harbor, cli):
+def test_eval_scores_an_agent_and_leaves_out_an_environment_that_does_not_start(harbor, no_isolation, cli):
     write_task("solved"), write_task("unsolved", instruction="Do nothing.")
     Path(write_task("broken"), "environment/broken").touch()
 
@@ -185,7 +198,7 @@ def test_eval_scores_an_agent_and_leaves_out_an_environment_that_does_not_start(
 
 
 @pytest.mark.usefixtures("unplanned")
-def test_a_run_is_rewarded_by_the_tasks_tests(harbor, tiny_model, cli):
+def test_a_run_is_rewarded_by_the_tasks_tests(harbor, no_isolation, tiny_model, cli):
     write_task("a", "echo 0.25 >/logs/verifier/reward.txt")
     keys = f"model={tiny_model} data.train=tasks data.split=[1,0,0] sandbox={LOCAL} output=run train.steps=1"
     keys += " train.batch_size=1 objective.name=grpo objective.tools=bash objective.max_new_tokens=4"

@@ -80,14 +80,6 @@ def either(request, plain):
     return plain if request.param == "none" else working(request.param)
 
 
-@pytest.fixture
-def no_isolation(monkeypatch):
-    monkeypatch.setattr(sandbox_module, "candidates", lambda _: [Bubblewrap(program="false")])
-    sandbox_module._working_isolation.cache_clear()
-    yield
-    sandbox_module._working_isolation.cache_clear()
-
-
 def run(sandbox, code, **limits):
     return sandbox.run({"kind": "program", "code": code, "files": {}}, Limits(**limits))
 

@@ -93,7 +93,7 @@ class Questions(RowFormats):
         super().__init__(recipe.data, vocabulary=0)
         toolbox = Toolbox(recipe.objective.tools)
         self._are_tasks = recipe.objective.rows_are_tasks and not toolbox.judges
-        self._has_template, self._has_shell = recipe.data.prompt is not None, "bash" in recipe.objective.tools
+        self._has_template, self._has_shell = recipe.data.prompt is not None, recipe.objective.has_shell
         self._may_be_tasks = (toolbox.judges or not recipe.objective.is_rewarded) and not self._has_template
         self._read_here = {
             "system",

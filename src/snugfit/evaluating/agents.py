@@ -22,7 +22,7 @@ from snugfit.sampling.speakers import ChatSpeaker, Opening, SampleTurn, TokenSpe
 from snugfit.tasks.environments.environment import Scene
 from snugfit.tasks.environments.toolbox import BUILT_IN, Toolbox, needs_shell
 from snugfit.tasks.sandbox import Sandbox
-from snugfit.tasks.task import Task
+from snugfit.tasks.task import HarborTask, Task
 from snugfit.tasks.trust import Trust
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Agent:
     max_turns: int
     trust: Trust
     timeout: float | None = None
+    is_for_harbor: bool = False  # whether all its tasks are Harbor's
 
     @cached_property
     def toolbox(self) -> Toolbox:
@@ -61,7 +62,7 @@ class Agent:
 
     def check(self, renderer: "Renderer | None") -> None:
         """Refuse a machine that cannot isolate the tools, and a local model whose calls cannot be read."""
-        if self.toolbox.runs_code:
+        if self.toolbox.needs_isolation(self.is_for_harbor):
             Sandbox(self.trust).require()
         if renderer:
             check_tools(self.toolbox.schemas, _for_chats(renderer))
@@ -108,7 +109,8 @@ def suited_to(agent: Agent, tasks: Sequence[Task]) -> Agent | None:
         agent = replace(agent, tools=(*agent.tools, "bash"))
     if agent.tools and (gap := next((task for task in tasks if task.suffix is not None), None)):
         raise InputError(f"The task {gap.task_id} is a gap to fill, in which no tool can be called. Leave out --tools.")
-    return agent if agent.tools else None
+    is_for_harbor = all(isinstance(task.check, HarborTask) for task in tasks)
+    return replace(agent, is_for_harbor=is_for_harbor) if agent.tools else None
 
 
 def _for_chats(renderer: "Renderer") -> "Renderer":

@@ -28,7 +28,7 @@ from snugfit.tasks.environments.toolbox import needs_shell
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.held_out import for_training
 from snugfit.tasks.task import Task
-from snugfit.tasks.task_files import load_tasks, name_of, task_rows
+from snugfit.tasks.task_files import name_of, task_rows, tasks_in
 from snugfit.tasks.trust import SandboxChoice, Trust
 
 _MAX_NEW_TOKENS = 4096  # Reasoning is long.
@@ -78,8 +78,6 @@ def collect(
     """
     if (model is None) == (samples is None):
         raise InputError("Give either a MODEL to sample from, or --samples FILE with answers to choose from.")
-    if keep_all and timeout is not None:
-        raise InputError("--keep-all runs no tests, so --timeout has no effect. Leave one of them out.")
     usual_limit = _MAX_NEW_TOKENS if model else SamplingSettings.max_new_tokens
     tokens = usual_limit if max_new_tokens is None else max_new_tokens
     prompting = Prompting(sampling_settings(tokens, temperature, top_p, n), n, seed, system if model else None)
@@ -97,6 +95,10 @@ def collect(
         prompting = with_agent(prompting, agent, chosen, max_turns, max_new_tokens)
         if not keep_all:
             check_gradable(chosen, trust)
+        elif timeout is not None and not (model and prompting.agent):
+            raise InputError(
+                "--keep-all runs no tests and no tool is called, so --timeout has no effect. Leave it out."
+            )
 
         source: Iterable[TaskAnswer]
         saved = None
@@ -175,9 +177,9 @@ def _read_tasks(source: str, takes_prompts: bool) -> list[Task]:
     if takes_prompts:
         tasks = load_tasks_or_prompts(source, "train")
     else:
-        task_rows(source, "train")  # A file that cannot be read gets no advice about prompts.
+        rows = task_rows(source, "train")  # A file that cannot be read gets no advice about prompts.
         try:
-            tasks = load_tasks(source, "train")
+            tasks = tasks_in(rows)
         except InputError as error:
             raise InputError(f"{error} To sample prompts that have no tests, add --keep-all.") from None
     if gap := next((task for task in tasks if task.suffix is not None), None):

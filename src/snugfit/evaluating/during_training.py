@@ -17,6 +17,7 @@ from snugfit.recipe.schema import Eval
 from snugfit.sampling.sampler import BatchSampler, Prompt, SamplingSettings
 from snugfit.tasks.answer_limit import FIRST_LIMIT
 from snugfit.tasks.environments.toolbox import Toolbox, needs_shell
+from snugfit.tasks.formats.harbor import task_folders
 from snugfit.tasks.grading import Grader, check_gradable
 from snugfit.tasks.held_out import for_scoring
 from snugfit.tasks.sandbox import Sandbox
@@ -28,7 +29,10 @@ from snugfit.tasks.trust import NO_TRUST, Trust
 def check_can_grade(recipe: Recipe) -> None:
     """Refuse a run whose generated code cannot be isolated here, or whose `eval.tasks` cannot be graded."""
     trust, toolbox = Trust.of(recipe), Toolbox(recipe.objective.tools)
-    if toolbox.runs_code or (recipe.objective.rows_are_tasks and not toolbox.judges):
+    sources = [recipe.data.train] if isinstance(recipe.data.train, str) else recipe.data.train or []
+    is_for_harbor = recipe.objective.has_shell and all(task_folders(Path(source)) for source in sources)
+    is_graded_here = recipe.objective.rows_are_tasks and not (toolbox.judges or is_for_harbor)
+    if is_graded_here or toolbox.needs_isolation(is_for_harbor):
         Sandbox(trust).require()
     check_tasks(recipe.eval, trust)
 
@@ -74,7 +78,7 @@ def _prompting(renderer: Renderer, recipe: Recipe, tasks: list[Task]) -> Prompti
     objective, limit = recipe.objective, None if recipe.eval.max_new_tokens == "auto" else recipe.eval.max_new_tokens
     prompting = Prompting(SamplingSettings(limit or FIRST_LIMIT), system=recipe.data.system, raises_limit=not limit)
     agent = Agent((), AGENT_TURNS, Trust.of(recipe))
-    if "bash" in objective.tools and any(map(needs_shell, tasks)):
+    if objective.has_shell and any(map(needs_shell, tasks)):
         agent = Agent(objective.tools, objective.max_turns, agent.trust, objective.function_timeout)
         limit = limit or objective.max_new_tokens
     return with_agent(prompting, agent, tasks, None, limit).for_model(renderer)

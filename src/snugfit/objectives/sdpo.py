@@ -27,7 +27,7 @@ class Sdpo(SelfDistillation, RewardedObjective):
         return any(self._hint(one, group) for one in group if one.reward is not None and one.reward < best)
 
     def _hint(self, response: Response, group: Sequence[Response]) -> str | None:
-        return hints.from_group(response, group, self.settings.success_score, "bash" in self.settings.tools)
+        return hints.from_group(response, group, self.settings.success_score, self.settings.has_shell)
 
     def learn_from(self, groups: Groups, rollouts: Rollouts, replaced: Groups = ()) -> Batch:
         without_signal = len(replaced)

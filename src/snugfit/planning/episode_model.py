@@ -33,7 +33,7 @@ class Episode:
         read = round(_OUTPUT_SHARE * objective.max_new_tokens) if turns > 1 else 0
         tests = _test_seconds(rows) if objective.rows_are_tasks else None
         seconds = tests or 0.0
-        if "bash" in objective.tools:
+        if objective.has_shell:
             seconds = _SECONDS_TO_START + (turns - 1) * _SECONDS_A_COMMAND + _RUNS_OF_THE_TESTS * seconds
         return cls(turns, objective.max_new_tokens - read, read, seconds, tests)
 

@@ -61,7 +61,7 @@ class ObjectiveRecord:
 
     def defaults_given(self, section: Any) -> dict[str, Any]:
         """Return this objective's defaults for a recipe whose `objective` section is `section`."""
-        of_agent = {"max_turns": AGENT_TURNS, "max_new_tokens": AGENT_TOKENS} if "bash" in section.tools else {}
+        of_agent = {"max_turns": AGENT_TURNS, "max_new_tokens": AGENT_TOKENS} if section.has_shell else {}
         return self.defaults | of_agent | self.dependent_defaults(section)
 
 

@@ -272,6 +272,10 @@ class ObjectiveKeys(Section):
         return [reward for reward in self.rewards if reward != "tests"]
 
     @property
+    def has_shell(self) -> bool:
+        return "bash" in self.tools
+
+    @property
     def rows_are_tasks(self) -> bool:
         return self.is_rewarded and "tests" in self.rewards
 

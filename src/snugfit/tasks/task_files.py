@@ -29,9 +29,14 @@ def load_tasks(source: str, split: str = "validation") -> list[Task]:
     The last two may end with the split to load, as in `mbpp:validation`. `split` chooses the files of a folder in
     Spider's or BIRD's layout.
     """
+    return tasks_in(task_rows(str(source), split))
+
+
+def tasks_in(rows: list[tuple[str, Fields]]) -> list[Task]:
+    """Convert the result of `task_rows` to tasks, whose ids must differ."""
     tasks: dict[str, Task] = {}
     told: set[str] = set()
-    for number, (place, row) in enumerate(task_rows(str(source), split), 1):
+    for number, (place, row) in enumerate(rows, 1):
         task = task_from(row, place, number)
         for doubt in doubts_about(row):
             if doubt not in told:

@@ -38,7 +38,7 @@ class Toolbox:
     def __init__(self, locations: Sequence[str], key: str = "objective.tools") -> None:
         self._key = key
         self.schemas: list[dict[str, Any]] = []
-        self.runs_code = not BUILT_IN.keys().isdisjoint(locations)
+        self._built_in = BUILT_IN.keys() & set(locations)
         self.has_state = "bash" in locations  # whether a call can change what later calls, or the judge, find
         self.judges = False  # whether a class of the user's gives the verdicts, so that rows need no tests
         self._openers: dict[str, _Opener] = {}  # The tools of one class share their opener.
@@ -50,6 +50,10 @@ class Toolbox:
             else:
                 opener = partial(FunctionEnvironment, UserFunction(location, given))
                 self._add(location.rpartition(":")[2], location, given, opener)
+
+    def needs_isolation(self, is_for_harbor: bool) -> bool:
+        """Return whether a tool runs the model's code on this machine. For Harbor's tasks, `bash` runs elsewhere."""
+        return bool(self._built_in - {"bash"} if is_for_harbor else self._built_in)
 
     def open(self, scene: Scene) -> Environment:
         """Return an environment for one episode, which has not yet started."""
