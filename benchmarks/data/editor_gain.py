@@ -1,8 +1,9 @@
 """Measures how much more of a held-out line SmolLM2 gets right after it is tuned on a repository.
 
-SmolLM2 has no infilling tokens, so its rows run from left to right. The tuned model is compared, on the same lines and
-with the same text above them, with the base as an editor uses it, without names or context, and with the base that is
-given the tuned model's context. Give a repository that was begun after 2024, which the model cannot have seen.
+The recipe is the one that `snugfit init` writes. SmolLM2 has no infilling tokens, so its rows run from left to right.
+The tuned model is compared, on the same lines and with the same text above them, with the base as an editor uses it,
+without names or context, and with the base that is given the tuned model's context. Give a repository that was begun
+after 2024, which the model cannot have seen.
 """
 
 import json
@@ -13,7 +14,7 @@ from itertools import accumulate
 import snugfit
 from benchmarks.command import new_parser
 from benchmarks.data.editor_scores import scores_of
-from benchmarks.internals import Prepared, Sample, compare_rows
+from benchmarks.internals import Prepared, Sample, compare_rows, run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -39,10 +40,13 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         output = given.output or f"{scratch}/run"
-        words = [f"model={MODEL}", f"data.train={given.repository}", *given.settings]
+        file = f"{scratch}/recipe.yaml"
+        if status := run_command(["init", given.repository, file, f"model={MODEL}", *given.settings]):
+            raise SystemExit(status)
         # The run's own validations would only repeat the scoring below. The held-out files are the same without them.
-        snugfit.train(snugfit.load_recipe(None, [*words, f"output={output}", "data.max_validation_rows=1"]))
-        recipe = snugfit.load_recipe(None, [*words, f"output={scratch}/none"])
+        hardly_validating = {"data.max_validation_rows": 1, "train.eval_every": 10**6}
+        snugfit.train(snugfit.load_recipe(file, {"output": output} | hardly_validating))
+        recipe = snugfit.load_recipe(file, {"output": f"{scratch}/none"})
         prepared = snugfit.prepare(recipe)
         tuned = scores_of(output, recipe, prepared)
         bases = {"the base with the same context": scores_of(MODEL, recipe, prepared)}

@@ -21,6 +21,8 @@ from benchmarks.command import new_parser
 from benchmarks.sft.running import print_table, say
 from snugfit.evaluating.edit_tasks import edit_rows
 from snugfit.evaluating.paired_test import paired_test
+from snugfit.model.devices import find_device
+from snugfit.model.precision import DTYPES
 from snugfit.runs import RunFolder
 
 
@@ -55,7 +57,7 @@ def main() -> None:
     tasks = edit_rows(options.repository, RunFolder(options.output), options.tasks, seed=0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16),
+        AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPES[find_device(on_cpu=True).fastest_precision]),
         RunFolder(options.output).adapter,
         autocast_adapter_dtype=False,
     )

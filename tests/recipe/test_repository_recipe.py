@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from repositories import commit, everything_in, program, write
 
 from snugfit import load_recipe
@@ -14,9 +15,32 @@ def test_a_repository_gets_a_base_model_and_batches_that_suit_its_size(cli):
     assert (small.model, small.data.train) == ("Qwen/Qwen2.5-Coder-1.5B", str(Path("repo").absolute()))
     assert (small.data.rows, small.train.batch_size) == ("auto", 2)
 
-    write({f"m{n}.py": program(f"m{n}", 1100) for n in range(45)})
+    write({f"m{n}.py": program(f"m{n}", 1100) for n in range(200)})
     assert cli("init", "large.yaml", "data.train=./repo", "model=my/model").code == 0
-    assert (load_recipe("large.yaml").model, load_recipe("large.yaml").train.batch_size) == ("my/model", 4)
+    large = load_recipe("large.yaml")
+    assert (large.model, large.train.batch_size) == ("my/model", 4)
+    assert (large.train.epochs, large.tuning.alpha) == (1, "auto")
+
+
+@pytest.mark.parametrize(
+    ("choice", "epochs", "alpha"),
+    [
+        ("seed=1", 2, 128),
+        ("train.epochs=3", 3, 128),
+        ("train.steps=5", 1, 128),
+        ("train.tokens=5000", 1, 128),
+        ("tuning.alpha=8", 2, 8),
+        ("tuning.rank=4", 2, "auto"),
+        ("train.learning_rate=1e-4", 2, "auto"),
+        ("tuning.method=full", 2, "auto"),
+        ("data.rows=next_edit", 1, "auto"),
+    ],
+)
+def test_little_code_gets_a_second_pass_and_larger_steps_where_the_user_has_not_chosen(cli, choice, epochs, alpha):
+    commit({"a.py": program("a")})
+    assert not cli("init", "repo", choice).err
+    recipe = load_recipe("recipe.yaml")
+    assert (recipe.train.epochs, recipe.tuning.alpha) == (epochs, alpha)
 
 
 def test_nothing_is_written_into_the_repository(cli, monkeypatch):

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.data.git import Git, top_folder
-from snugfit.recipe.resolving import HISTORY_PREFIX, build_recipe, nest
+from snugfit.recipe.resolving import HISTORY_PREFIX, RUN_LENGTHS, build_recipe, nest
+from snugfit.recipe.schema import Recipe
 
 _MODEL = "Qwen/Qwen2.5-Coder-1.5B"  # a base model that can infill, and is quick enough to follow typing
 _CHARACTERS_PER_ROW = 3000
-_FEWEST_STEPS, _BATCH_SIZES = 100, (16, 8, 4, 2)
+_FEWEST_STEPS, _BATCH_SIZES = 400, (16, 8, 4, 2)
+_KEYS_OF_STEP_SIZE = {"tuning.rank", "tuning.alpha", "tuning.adapter", "train.learning_rate"}
 
 
 def repository_keys(chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,9 +42,22 @@ def repository_keys(chosen: Mapping[str, Any]) -> dict[str, Any]:
             return {}
         rows = sum(file.path.stat().st_size // _CHARACTERS_PER_ROW + 1 for file in files)
         keys["data.max_length"] = 2048
+        if rows < _BATCH_SIZES[-1] * _FEWEST_STEPS:
+            keys |= _keys_for_little_code(recipe, chosen)
     # A small repository needs small batches, or its run would end after a few steps.
     keys["train.batch_size"] = next((size for size in _BATCH_SIZES if rows >= size * _FEWEST_STEPS), _BATCH_SIZES[-1])
     return keys | {"data.rows": recipe.data.rows, "data.exclude": list(recipe.data.exclude)}
+
+
+def _keys_for_little_code(recipe: Recipe, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Make up for a short run with a second pass and larger steps, unless the user has chosen their number or size."""
+    keys: dict[str, Any] = {}
+    if not chosen.keys() & RUN_LENGTHS:
+        keys["train.epochs"] = 2
+    if recipe.tuning_method.has_adapter and not chosen.keys() & _KEYS_OF_STEP_SIZE:
+        # With the automatic rate, this doubles the size of a step. Unlike a fixed rate, it follows the model's width.
+        keys["tuning.alpha"] = 128
+    return keys
 
 
 def _folder_of(source: str) -> Path | None:
