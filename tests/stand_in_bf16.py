@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from snugfit.model.library_internals import onednn_multiplies
 from snugfit.planning import onednn_memory, timing
 
 
@@ -30,6 +31,28 @@ def _addmm_(result, left, right, **factors):
     return _multiply(result, left, right, **{"beta": 1} | factors)
 
 
+def _baddbmm_(results, lefts, rights, **factors):
+    for result, left, right in zip(results, lefts, rights, strict=True):
+        torch.addmm(result, left, right, **factors, out=result)
+    return results
+
+
+def _baddbmm(bias, lefts, rights, **factors):
+    return _baddbmm_(lefts.new_empty(*lefts.shape[:2], rights.shape[2]).copy_(bias), lefts, rights, **factors)
+
+
+def _bmm(lefts, rights):
+    return _baddbmm(0, lefts, rights, beta=0)
+
+
+def _kernels():
+    kernels = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
+    if onednn_multiplies(torch.bfloat16):
+        return kernels
+    # Here torch would multiply a batch through addmm_, and so take buffers that a CPU with bf16 instructions does not.
+    return kernels | {"bmm": _bmm, "baddbmm": _baddbmm, "baddbmm_": _baddbmm_}
+
+
 def _forget_measurements():
     for measured in (onednn_memory._measured, timing.best_rates, timing.rates_in_16_bits):
         measured.cache_clear()
@@ -40,7 +63,7 @@ def cpu_with_bf16():
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that its kernels are overridden.
-        for name, kernel in {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}.items():
+        for name, kernel in _kernels().items():
             library.impl(name, kernel, "CPU")
     _forget_measurements()
     try:
