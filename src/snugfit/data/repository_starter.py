@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.data.git import Git, top_folder
-from snugfit.recipe.resolving import HISTORY_PREFIX, RUN_LENGTHS, build_recipe, nest
+from snugfit.recipe.resolving import HISTORY_PREFIX, build_recipe, nest, not_overridden
 from snugfit.recipe.schema import Recipe
 
 _MODEL = "Qwen/Qwen2.5-Coder-1.5B"  # a base model that can infill, and is quick enough to follow typing
@@ -51,9 +51,7 @@ def repository_keys(chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 def _keys_for_little_code(recipe: Recipe, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Make up for a short run with a second pass and larger steps, unless the user has chosen their number or size."""
-    keys: dict[str, Any] = {}
-    if not chosen.keys() & RUN_LENGTHS:
-        keys["train.epochs"] = 2
+    keys = not_overridden({"train.epochs": 2}, chosen)
     if recipe.tuning_method.has_adapter and not chosen.keys() & _KEYS_OF_STEP_SIZE:
         # With the automatic rate, this doubles the size of a step. Unlike a fixed rate, it follows the model's width.
         keys["tuning.alpha"] = 128

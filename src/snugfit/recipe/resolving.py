@@ -29,7 +29,7 @@ _TASK_NAME_OR_PATHS = {"data.decontaminate", "eval.tasks"}
 FUNCTION_KEYS = {"objective.reward", "objective.tools"}  # file.py:name, or the name of a built-in one
 PATH_KEYS = _LOCAL_PATHS | _HUB_ID_OR_PATHS | _TASK_NAME_OR_PATHS | FUNCTION_KEYS
 _FILE_SUFFIXES = DATA_SUFFIXES | COMPRESSION_SUFFIXES | {".txt", ".xlsx"}
-RUN_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
+_RUN_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
 _MAPPINGS = ("model_overrides.", "chat_template_kwargs.", "data.where.")  # An override may set one entry of these.
 _OVERRIDE = "Override"
 _SEE_KEYS = " docs/recipe.md lists the keys."
@@ -90,7 +90,7 @@ def not_overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     `train.epochs`, `train.steps` and `train.tokens` all set the run's length, so overriding one removes all three.
     Overriding where responses are sampled removes the keys that described the server before.
     """
-    replaced = given.keys() | (RUN_LENGTHS if given.keys() & RUN_LENGTHS else set())
+    replaced = given.keys() | (_RUN_LENGTHS if given.keys() & _RUN_LENGTHS else set())
     if given.get("objective.sampler") == "local":
         replaced |= {f"objective.{key}" for key in (*SERVER_KEYS, "sample_ahead")}
     elif given.get("objective.sampler_url"):
